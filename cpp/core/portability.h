@@ -1,0 +1,43 @@
+// What lets one header serve the host compiler and the device compilers.
+#pragma once
+
+// Inlining is forced on the host too. The CPU kernels are compiled once per instruction set, and
+// the linker would be free to give every caller an out-of-line AVX-512 copy.
+#if defined(__CUDACC__)
+#define JAX_ATTN_INLINE __host__ __device__ __forceinline__
+#else
+#define JAX_ATTN_INLINE __attribute__((always_inline)) inline
+#endif
+
+namespace jax_attn {
+
+inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kLn2 = 0.6931471805599453f;
+
+template <class T>
+JAX_ATTN_INLINE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+JAX_ATTN_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+JAX_ATTN_INLINE constexpr T clamp(T value, T low, T high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class T>
+JAX_ATTN_INLINE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+JAX_ATTN_INLINE constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace jax_attn

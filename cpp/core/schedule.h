@@ -1,0 +1,54 @@
+// The order in which workers take tiles: longest first, within sections of heads that fit a cache.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portability.h"
+#include "core/tiling.h"
+#include "core/visibility.h"
+
+namespace jax_attn {
+
+struct WorkItem {
+  int batch;
+  int head;
+  int tile;
+};
+
+struct Schedule {
+  int heads;          // of one sequence
+  int all_heads;      // of the whole batch
+  int tiles;          // of one head
+  int section_heads;  // that are in flight together
+  bool last_tile_first;
+
+  // Sections are equal, so that the last one is long enough to end on short tiles everywhere.
+  JAX_ATTN_INLINE static constexpr Schedule make(int batch, int heads, int tiles,
+                                                 int64_t heads_that_fit, bool last_tile_first) {
+    const int all_heads = batch * heads;
+    const int largest = static_cast<int>(clamp<int64_t>(heads_that_fit, 1, all_heads));
+    return {heads, all_heads, tiles, ceil_div(all_heads, ceil_div(all_heads, largest)),
+            last_tile_first};
+  }
+
+  JAX_ATTN_INLINE constexpr int size() const { return all_heads * tiles; }
+
+  JAX_ATTN_INLINE constexpr WorkItem operator[](int index) const {
+    const int first_head = index / (section_heads * tiles) * section_heads;
+    const int width = lesser(section_heads, all_heads - first_head);
+    const int within_section = index - first_head * tiles;
+    const int rank = within_section / width;
+    const int head = first_head + within_section % width;
+    return {head / heads, head % heads, last_tile_first ? tiles - 1 - rank : rank};
+  }
+};
+
+// Whether the last rows see more than the first. Where both see the same, as when the band is only
+// known on the device, the answer is `if_equal`.
+JAX_ATTN_INLINE constexpr bool last_rows_see_more(Visibility visibility, bool if_equal) {
+  const int first = visibility.seen_by(0).size();
+  const int last = visibility.seen_by(visibility.rows - 1).size();
+  return first == last ? if_equal : last > first;
+}
+
+}  // namespace jax_attn

@@ -1,0 +1,58 @@
+// Special functions and 16-bit conversions.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/element.h"
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::ptx {
+
+JAX_ATTN_DEVICE float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+JAX_ATTN_DEVICE float log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+JAX_ATTN_DEVICE float reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Ignores a NaN operand.
+JAX_ATTN_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+
+JAX_ATTN_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+// Two values rounded to nearest even, `low` in the low half.
+template <class Element>
+JAX_ATTN_DEVICE uint32_t pack(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class Element>
+JAX_ATTN_DEVICE float widen(uint16_t bits) {
+  float value;
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("mov.b32 %0, {0, %1};" : "=f"(value) : "h"(bits));
+  } else {
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  }
+  return value;
+}
+
+}  // namespace jax_attn::ptx

@@ -1,0 +1,77 @@
+// Loads, stores and reductions in global and shared memory.
+#pragma once
+
+#include <vector_types.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::ptx {
+
+// The block's dynamic shared memory. The alignment is the period of the 128-byte swizzle.
+template <class Storage>
+JAX_ATTN_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_memory[];
+  return *reinterpret_cast<Storage*>(dynamic_shared_memory);
+}
+
+JAX_ATTN_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// For data that no thread writes while the kernel runs.
+template <class T>
+JAX_ATTN_DEVICE T load_global(const T* address) {
+  return __ldg(address);
+}
+
+template <class T>
+JAX_ATTN_DEVICE void store_global(T* address, T value) {
+  __stwb(address, value);
+}
+
+template <class T>
+JAX_ATTN_DEVICE T load_shared(const T* address) {
+  return *address;
+}
+
+template <class T>
+JAX_ATTN_DEVICE void store_shared(T* address, T value) {
+  *address = value;
+}
+
+JAX_ATTN_DEVICE int fetch_add(int* address, int value) { return atomicAdd(address, value); }
+
+JAX_ATTN_DEVICE void reduce_add(float2* address, float2 value) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(value.x), "f"(value.y)
+               : "memory");
+}
+
+JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(value.x),
+               "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+// Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+JAX_ATTN_DEVICE void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
+JAX_ATTN_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address),
+               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.
+JAX_ATTN_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace jax_attn::ptx

@@ -1,0 +1,50 @@
+// The tensor memory accelerator: asynchronous copies between global and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/mbarrier.h"
+
+namespace jax_attn::ptx {
+
+JAX_ATTN_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// One box of a rank-4 tensor, innermost coordinate first. What lies out of bounds loads as zero.
+JAX_ATTN_DEVICE void tma_load(uint32_t destination, const CUtensorMap& map, int x, int y, int z,
+                              int w, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+JAX_ATTN_DEVICE void bulk_load(uint32_t destination, const void* source, int bytes,
+                               Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+JAX_ATTN_DEVICE void bulk_reduce_add(float* destination, uint32_t source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+JAX_ATTN_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns once all but this thread's last `kPending` groups have read their shared memory.
+template <int kPending>
+JAX_ATTN_DEVICE void bulk_wait_until_read() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace jax_attn::ptx

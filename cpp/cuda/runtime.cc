@@ -1,0 +1,84 @@
+#include "cuda/runtime.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace jax_attn::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which, int ordinal) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, ordinal), "querying the device");
+  return value;
+}
+
+// Looked up at run time, so that the module loads on a machine without the driver's library.
+decltype(&cuTensorMapEncodeTiled) find_tensor_map_encoder() {
+  constexpr unsigned kFirstVersionWithTma = 12000;
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kFirstVersionWithTma,
+                                         cudaEnableDefault, &found),
+        "looking up cuTensorMapEncodeTiled");
+  if (found != cudaDriverEntryPointSuccess) {
+    throw std::runtime_error("the NVIDIA driver lacks cuTensorMapEncodeTiled");
+  }
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string(action) + ": " + cudaGetErrorName(status) + ", " +
+                           cudaGetErrorString(status));
+}
+
+Device Device::describe(int ordinal) {
+  return {.compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
+                                attribute(cudaDevAttrComputeCapabilityMinor, ordinal),
+          .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, ordinal),
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize, ordinal)};
+}
+
+CUtensorMap make_tensor_map(const void* data, Layout layout, int rows) {
+  static const auto encode = find_tensor_map_encoder();
+  constexpr int kRank = 4;
+  constexpr cuuint64_t kElementBytes = 2;
+  constexpr cuuint32_t kSwizzleColumns = 128 / kElementBytes;
+
+  const cuuint64_t sizes[kRank] = {cuuint64_t(layout.head_size), cuuint64_t(layout.heads),
+                                   cuuint64_t(layout.length), cuuint64_t(layout.batch)};
+  const cuuint64_t strides[kRank - 1] = {kElementBytes * layout.offset(0, 0, 1),
+                                         kElementBytes * layout.offset(0, 1, 0),
+                                         kElementBytes * layout.offset(1, 0, 0)};
+  const cuuint32_t box[kRank] = {kSwizzleColumns, 1, cuuint32_t(rows), 1};
+  const cuuint32_t element_strides[kRank] = {1, 1, 1, 1};
+
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes, strides,
+             box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with driver error " +
+                             std::to_string(status) +
+                             "; TMA needs every head to start on a 16-byte boundary");
+  }
+  return map;
+}
+
+void fill_with_zeros(void* data, int64_t bytes, cudaStream_t stream) {
+  check(cudaMemsetAsync(data, 0, bytes, stream), "clearing the workspace");
+}
+
+int checked_work_count(int64_t count) {
+  if (count > kMaxPosition) {
+    throw std::invalid_argument("the call has " + std::to_string(count) +
+                                " tiles, and at most " + std::to_string(kMaxPosition) +
+                                " fit one launch; split the batch");
+  }
+  return static_cast<int>(count);
+}
+
+}  // namespace jax_attn::cuda

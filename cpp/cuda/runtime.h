@@ -1,0 +1,53 @@
+// The few CUDA runtime and driver calls that the launchers make. Every failure is thrown.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "core/problem.h"
+
+namespace jax_attn::cuda {
+
+// Throws an error that names `action` and CUDA's cause, unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+struct Device {
+  int compute_capability;  // 90 for 9.0
+  int multiprocessors;
+  int64_t l2_bytes;
+
+  static Device describe(int ordinal);
+};
+
+// Describes a (batch, length, heads, head size) array of 16-bit elements to TMA. A box is `rows`
+// positions by 64 columns of one head, and lands in shared memory with the 128-byte swizzle.
+CUtensorMap make_tensor_map(const void* data, Layout layout, int rows);
+
+void fill_with_zeros(void* data, int64_t bytes, cudaStream_t stream);
+
+// The count as an int, or an error if the kernels' 32-bit indices could not reach it.
+int checked_work_count(int64_t count);
+
+struct Grid {
+  int blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <class Params>
+void launch(const char* name, void (*kernel)(Params), Grid grid, cudaStream_t stream,
+            const Params& params) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             grid.shared_bytes),
+        name);
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, params), name);
+}
+
+}  // namespace jax_attn::cuda

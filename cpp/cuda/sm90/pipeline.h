@@ -1,0 +1,58 @@
+// A ring of shared-memory stages between one producer thread and the consumer warps.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/mbarrier.h"
+#include "cuda/sm90/warpgroup.h"
+
+namespace jax_attn::sm90 {
+
+// One arrival for the whole warp, after everything that its lanes did before.
+JAX_ATTN_DEVICE void arrive_as_warp(ptx::Mbarrier& barrier) {
+  ptx::sync_warp();
+  if (ptx::elect_one()) ptx::mbarrier_arrive(barrier);
+}
+
+// Both sides number the items that pass through; an item's number gives its stage and its phase.
+template <int kStages>
+class Pipeline {
+ public:
+  JAX_ATTN_DEVICE static int stage(uint32_t item) { return item % kStages; }
+
+  JAX_ATTN_DEVICE void initialise(int consumer_warps) {
+    for (int index = 0; index < kStages; ++index) {
+      ptx::mbarrier_init(full_[index], 1);
+      ptx::mbarrier_init(empty_[index], consumer_warps);
+    }
+  }
+
+  // Producer: waits until the item's stage is free.
+  JAX_ATTN_DEVICE void acquire(uint32_t item) {
+    ptx::mbarrier_wait(empty_[stage(item)], parity(item) ^ 1);
+  }
+
+  // Producer: hands over an item that it wrote itself.
+  JAX_ATTN_DEVICE void publish(uint32_t item) { ptx::mbarrier_arrive(full_[stage(item)]); }
+
+  // Producer: acquires the stage, and returns the barrier on which `bytes` of copies must land.
+  JAX_ATTN_DEVICE ptx::Mbarrier& acquire_for_copy(uint32_t item, int bytes) {
+    acquire(item);
+    ptx::mbarrier_arrive_expecting(full_[stage(item)], bytes);
+    return full_[stage(item)];
+  }
+
+  // Consumer: waits until the item is there.
+  JAX_ATTN_DEVICE void wait(uint32_t item) { ptx::mbarrier_wait(full_[stage(item)], parity(item)); }
+
+  // Consumer: this warp is done with the item.
+  JAX_ATTN_DEVICE void release(uint32_t item) { arrive_as_warp(empty_[stage(item)]); }
+
+ private:
+  JAX_ATTN_DEVICE static uint32_t parity(uint32_t item) { return item / kStages % 2; }
+
+  ptx::Mbarrier full_[kStages];
+  ptx::Mbarrier empty_[kStages];
+};
+
+}  // namespace jax_attn::sm90

@@ -1,0 +1,92 @@
+// A tile of 16-bit elements in shared memory, in the layout that TMA writes and wgmma reads.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/tma.h"
+#include "cuda/sm90/warpgroup.h"
+
+namespace jax_attn::sm90 {
+
+// A tile is a row of panels, each 64 columns (128 bytes) wide. Within a panel, the 16-byte chunks
+// of a row are permuted by XOR with the row's index modulo 8, so that a column spans all banks.
+inline constexpr int kElementBytes = 2;
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelRowBytes = kPanelColumns * kElementBytes;
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunkColumns = kChunkBytes / kElementBytes;
+inline constexpr int kSwizzleRows = 8;
+inline constexpr int kSwizzleBytes = kSwizzleRows * kPanelRowBytes;
+
+// Part of a tile, as one side of a matrix product. The sum runs along the tile's columns, or along
+// its rows if `kTransposed`.
+template <class Element, bool kTransposed, int kPanelBytes>
+struct SharedOperand {
+  uint32_t address;
+
+  // The wgmma descriptor for the 16 terms of the sum that start at `depth`.
+  JAX_ATTN_DEVICE uint64_t descriptor(int depth) const {
+    constexpr int kUnit = 16;
+    constexpr uint32_t kLeadingOffset = (kTransposed ? kPanelBytes / kUnit : 1) << 16;
+    constexpr uint64_t kStrideOffset = uint64_t{kSwizzleBytes / kUnit} << 32;
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    const int offset = kTransposed ? depth * kPanelRowBytes
+                                   : depth / kPanelColumns * kPanelBytes +
+                                         depth % kPanelColumns * kElementBytes;
+    return kSwizzle128 | kStrideOffset | (address / kUnit + (kLeadingOffset + offset / kUnit));
+  }
+};
+
+template <class Element, int kRows, int kColumns>
+class alignas(kSwizzleBytes) SharedTile {
+  static_assert(sizeof(Element) == kElementBytes, "tiles hold 16-bit elements");
+  static_assert(kRows % kSwizzleRows == 0, "a panel is a whole number of swizzle periods");
+  static_assert(kColumns % kPanelColumns == 0, "a tile is a whole number of panels");
+
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kPanelRowBytes;
+
+ public:
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  // Starts the copy of positions [first_row, first_row + kRows) of one head.
+  JAX_ATTN_DEVICE void load(const CUtensorMap& map, int batch, int first_row, int head,
+                            ptx::Mbarrier& barrier) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, head, first_row,
+                    batch, barrier);
+    }
+  }
+
+  // The rows from `first`, a multiple of 8, as an operand that is summed along the columns.
+  JAX_ATTN_DEVICE SharedOperand<Element, false, kPanelBytes> rows(int first = 0) const {
+    return {base() + first * kPanelRowBytes};
+  }
+
+  // The columns from `first`, a multiple of 64, as an operand that is summed along the rows.
+  JAX_ATTN_DEVICE SharedOperand<Element, true, kPanelBytes> columns(uint32_t first = 0) const {
+    return {base() + first / kPanelColumns * kPanelBytes};
+  }
+
+  // The eight elements from `column`, a multiple of 8.
+  JAX_ATTN_DEVICE uint32_t chunk_address(int row, int column) const {
+    return base() + chunk_offset(row, column);
+  }
+
+  JAX_ATTN_DEVICE uint4 read_chunk(int row, int column) const {
+    return ptx::load_shared(reinterpret_cast<const uint4*>(bytes_ + chunk_offset(row, column)));
+  }
+
+ private:
+  JAX_ATTN_DEVICE uint32_t base() const { return ptx::shared_address(bytes_); }
+
+  JAX_ATTN_DEVICE static uint32_t chunk_offset(uint32_t row, uint32_t column) {
+    const uint32_t chunk = (column % kPanelColumns / kChunkColumns) ^ (row % kSwizzleRows);
+    return column / kPanelColumns * kPanelBytes + row * kPanelRowBytes + chunk * kChunkBytes;
+  }
+
+  unsigned char bytes_[kBytes];
+};
+
+}  // namespace jax_attn::sm90
