@@ -46,6 +46,7 @@ struct Problem {
   const int32_t* bands;  // (lower, upper) pairs
 
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
+  JAX_ATTN_INLINE int widest_head() const { return greater(head_size, value_head_size); }
 
   JAX_ATTN_INLINE Layout query_layout() const { return {batch, queries, query_heads, head_size}; }
   JAX_ATTN_INLINE Layout key_layout() const { return {batch, keys, key_heads, head_size}; }

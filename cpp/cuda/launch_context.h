@@ -10,11 +10,6 @@ struct LaunchContext {
   Device device;
   cudaStream_t stream;
   gpu::Workspace workspace;
-#ifdef X_TUNE
-  float l2_share;
-  int x_heads;
-  int x_static;
-#endif
 };
 
 }  // namespace jax_attn::cuda

@@ -39,9 +39,9 @@ struct Grid {
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), Grid grid, cudaStream_t stream,
             const Params& params) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             grid.shared_bytes),
-        name);
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+      name);
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(grid.blocks);
   config.blockDim = dim3(grid.threads);

@@ -63,10 +63,10 @@ JAX_ATTN_DEVICE void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
 }
 
 JAX_ATTN_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   address),
-               "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      : "memory");
 }
 
 // Makes this thread's ordinary writes to shared memory visible to TMA and wgmma.

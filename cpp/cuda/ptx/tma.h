@@ -1,4 +1,4 @@
-// The tensor memory accelerator: asynchronous copies between global and shared memory.
+// The tensor memory accelerator: asynchronous copies from global to shared memory.
 #pragma once
 
 #include <cuda.h>
@@ -23,6 +23,13 @@ JAX_ATTN_DEVICE void tma_load(uint32_t destination, const CUtensorMap& map, int 
       : "memory");
 }
 
+// Brings the same box as far as L2.
+JAX_ATTN_DEVICE void tma_prefetch(const CUtensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(x), "r"(y), "r"(z), "r"(w)
+               : "memory");
+}
+
 JAX_ATTN_DEVICE void bulk_load(uint32_t destination, const void* source, int bytes,
                                Mbarrier& barrier) {
   asm volatile(
@@ -30,21 +37,6 @@ JAX_ATTN_DEVICE void bulk_load(uint32_t destination, const void* source, int byt
           "r"(destination),
       "l"(source), "r"(bytes), "r"(shared_address(&barrier))
       : "memory");
-}
-
-JAX_ATTN_DEVICE void bulk_reduce_add(float* destination, uint32_t source, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                   destination),
-               "r"(source), "r"(bytes)
-               : "memory");
-}
-
-JAX_ATTN_DEVICE void bulk_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Returns once all but this thread's last `kPending` groups have read their shared memory.
-template <int kPending>
-JAX_ATTN_DEVICE void bulk_wait_until_read() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace jax_attn::ptx

@@ -27,7 +27,7 @@ JAX_ATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"
 JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // Inline assembly has no variadic operands, so the lists of accumulator registers are spelled out,
-// eight at a time. EACH_n(X) applies X to every group of a list of n registers.
+// eight at a time. EACH_n(X, S) applies X to every group of n registers, with S() between groups.
 // clang-format off
 #define JAX_ATTN_EACH_8(X, S) X(0, 1, 2, 3, 4, 5, 6, 7)
 #define JAX_ATTN_EACH_16(X, S) JAX_ATTN_EACH_8(X, S) S() X(8, 9, 10, 11, 12, 13, 14, 15)
@@ -86,11 +86,7 @@ JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memo
 JAX_ATTN_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 JAX_ATTN_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 JAX_ATTN_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
-JAX_ATTN_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 JAX_ATTN_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-JAX_ATTN_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
-JAX_ATTN_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
-JAX_ATTN_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JAX_ATTN_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -3,6 +3,9 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+#include <type_traits>
+
 #include "cuda/sm90/backward_shape.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
@@ -35,10 +38,31 @@ struct BackwardPlan {
   float scale;
 };
 
-struct Absent {};
+// The barriers around the tiles of P and dS that the warpgroups write for one another.
+//
+// Two buffers need no second barrier. A warp announces a step only when its products on the step
+// before have finished, so whoever has awaited a step may write the next one's buffer.
+class Exchange {
+ public:
+  static constexpr int kBuffers = 2;
 
-template <bool kPresent, class T>
-using Optional = std::conditional_t<kPresent, T, Absent>;
+  JAX_ATTN_DEVICE static int buffer(uint32_t step) { return step % kBuffers; }
+
+  JAX_ATTN_DEVICE void initialise(int warps) {
+    for (ptx::Mbarrier& barrier : written_) ptx::mbarrier_init(barrier, warps);
+  }
+
+  JAX_ATTN_DEVICE void announce(uint32_t step) { arrive_as_warp(written_[buffer(step)]); }
+
+  JAX_ATTN_DEVICE void await(uint32_t step) {
+    ptx::mbarrier_wait(written_[buffer(step)], step / kBuffers % 2);
+  }
+
+ private:
+  ptx::Mbarrier written_[kBuffers];
+};
+
+struct Absent {};
 
 template <class Element, class Tiles>
 struct BackwardStorage {
@@ -47,29 +71,24 @@ struct BackwardStorage {
   using QueryTile = SharedTile<Element, Tiles::kQueryTile, Tiles::kHeadSize>;
   using ScoreTile = SharedTile<Element, Tiles::kQueryTile, Tiles::kKeyTile>;
 
-  // With two buffers, one barrier a step is enough: a warp that has passed it knows that the others
-  // have finished the products of the step before, which read the buffer that it writes next.
-  static constexpr int kExchangeBuffers = 2;
-
   KeyTile key[Tiles::kKeyStages];
   KeyTile value[Tiles::kKeyStages];
   QueryTile query[Tiles::kStages];
   QueryTile d_out[Tiles::kStages];
-  ScoreTile d_scores[kExchangeBuffers];
-  Optional<Shape::kSharedKeys, ScoreTile[kExchangeBuffers]> weights;
-  Optional<Tiles::kStageQueryGradient, QueryGradientTile<Tiles>> query_gradient;
+  ScoreTile d_scores[Exchange::kBuffers];
+  std::conditional_t<Shape::kSharedKeys, ScoreTile[Exchange::kBuffers], Absent> weights;
   RowStatistics<Tiles::kQueryTile> statistics[Tiles::kStages];
 
   Pipeline<Tiles::kKeyStages> key_pipeline;
   Pipeline<Tiles::kStages> query_pipeline;
-  ptx::Mbarrier exchanged[kExchangeBuffers];
+  Exchange exchange;
   WorkQueue<BackwardPlan> queue;
 
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
     key_pipeline.initialise(kWarps);
     query_pipeline.initialise(kWarps);
-    for (ptx::Mbarrier& barrier : exchanged) ptx::mbarrier_init(barrier, kWarps);
+    exchange.initialise(kWarps);
     queue.initialise(kWarps);
   }
 };

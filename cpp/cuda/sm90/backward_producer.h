@@ -44,16 +44,17 @@ class BackwardProducer {
 
   // The first queries go ahead of the keys, because a query stage is free a step earlier.
   JAX_ATTN_DEVICE void feed(const BackwardPlan& plan) {
-    bool keys_loaded = false;
+    if (plan.query_tiles.empty()) return;
+    if constexpr (Tiles::kKeyStages == 1) {
+      Storage::KeyTile::prefetch(params_.key, plan.batch, plan.first_key, plan.key_head);
+      Storage::KeyTile::prefetch(params_.value, plan.batch, plan.first_key, plan.key_head);
+    }
 #pragma unroll 1
     for (int head = 0; head < params_.heads_per_item; ++head) {
 #pragma unroll 1
-      for (int step = 0; step < plan.query_tiles.size(); ++step) {
-        const int tile =
-            Tiles::kDescending ? plan.query_tiles.end - 1 - step : plan.query_tiles.begin + step;
+      for (int tile = plan.query_tiles.begin; tile < plan.query_tiles.end; ++tile) {
         load_queries(plan, plan.first_head + head, tile);
-        if (!keys_loaded) load_keys(plan);
-        keys_loaded = true;
+        if (head == 0 && tile == plan.query_tiles.begin) load_keys(plan);
       }
     }
   }

@@ -56,7 +56,7 @@ struct alignas(16) RowStatistics {
 };
 
 // A tile of dQ in fp32, in the order of the registers that hold it: every warp adds one contiguous
-// run, without bank conflicts, and the epilogue kernel puts the elements in their places.
+// run, fully coalesced, and the epilogue kernel puts the elements in their places.
 template <class Tiles>
 struct QueryGradientTile {
   using Shape = BackwardShape<Tiles>;
@@ -79,11 +79,10 @@ struct BackwardScratch {
   float* value_gradient;
 
   int* claimed;
+  int tiles_per_head;
 
-  JAX_ATTN_INLINE static int64_t tile_index(const Problem& problem, int batch, int head, int tile) {
-    return (int64_t{batch} * problem.query_heads + head) *
-               ceil_div(problem.queries, Tiles::kQueryTile) +
-           tile;
+  JAX_ATTN_DEVICE int64_t tile_index(const Problem& problem, int batch, int head, int tile) const {
+    return (int64_t{batch} * problem.query_heads + head) * tiles_per_head + tile;
   }
 };
 

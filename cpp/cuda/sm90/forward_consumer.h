@@ -20,128 +20,96 @@ class ForwardConsumer {
       : params_(params), shared_(shared), first_row_(consumer * kWarpgroupRows), turns_(consumer) {}
 
   JAX_ATTN_DEVICE void run() {
-    for (; shared_.queue.has(item_); ++item_) {
+    for (uint32_t item = 0; shared_.queue.has(item); ++item) {
+      const ForwardPlan& plan = shared_.queue[item];
+      Softmax softmax(plan.scale.magnitude);
       out_.clear();
-      softmax_ = {};
-      if (ptx::uniform(plan().keys.steps) > 0) attend();
-      store_result(plan(), softmax_);
-      shared_.queue.pop(item_);
+      if (ptx::uniform(plan.keys.steps) > 0) attend(plan, softmax);
+      store_result(plan, softmax);
+      shared_.queue.pop(item);
     }
   }
 
  private:
-  using Scores = Accumulator<Tiles::kKeyTile>;
+  using Softmax = OnlineSoftmax<Element, Tiles::kKeyTile>;
+  using Scores = typename Softmax::Scores;
 
-  JAX_ATTN_DEVICE const ForwardPlan& plan() const { return shared_.queue[item_]; }
+  // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
+  // weights times its values. Its softmax then runs beside the products of the others.
+  JAX_ATTN_DEVICE void attend(const ForwardPlan& plan, Softmax& softmax) {
+    const TileWalk keys{ptx::uniform(plan.keys.end), ptx::uniform(plan.keys.steps)};
+    const Interval unmasked = unmasked_keys(plan);
+    const auto after_scores = [&](Scores& scores, int step) {
+      shared_.key_pipeline.release(key_item_++);
+      if (!Tiles::kQueryInRegisters && step == keys.steps - 1) release_queries();
+      const Interval span = keys.span(step, Tiles::kKeyTile);
+      if (!unmasked.contains(span)) apply_sign_and_mask(scores, plan, span.begin);
+    };
 
-  // Each step starts two products, this tile's scores and the previous tile's weights times its
-  // values. The softmax then runs while the second is still on the tensor cores.
-  JAX_ATTN_DEVICE void attend() {
-    {
-      Scores scores;
-      begin_plan();
-      start_scores(scores);
-      pass();
-      finish_products<0>(scores);
-      turn_into_weights(scores);
-      weights_.round_from(scores);
-    }
-    while (true) {
+    acquire_queries();
+    Scores first_scores;
+    shared_.key_pipeline.wait(key_item_);
+    turns_.take();
+    start_scores(first_scores);
+    turns_.pass();
+    finish_products<0>(first_scores);
+    after_scores(first_scores, 0);
+    softmax.absorb_first(first_scores, weights_);
+
 #pragma unroll 1
-      while (steps_left_ > 0) {
-        Scores scores;
-        start_scores(scores);
-        if constexpr (Tiles::kRescaleLate) softmax_.rescale(out_);
-        start_values();
-        pass();
-        finish_products<1>(scores);
-        turn_into_weights(scores);
-        finish_values();
-        if constexpr (!Tiles::kRescaleLate) softmax_.rescale(out_);
-        weights_.round_from(scores);
-      }
-      if constexpr (Tiles::kRescaleLate) softmax_.rescale(out_);
-      if (!Tiles::kBridge || !shared_.queue.has(item_ + 1) ||
-          ptx::uniform(shared_.queue[item_ + 1].keys.steps) == 0)
-        break;
-      const OnlineSoftmax finished = softmax_;
-      softmax_ = {};
-      ++item_;
+    for (int step = 1; step < keys.steps; ++step) {
       Scores scores;
-      begin_plan();
+      shared_.key_pipeline.wait(key_item_);
+      turns_.take();
       start_scores(scores);
       start_values();
-      pass();
+      turns_.pass();
       finish_products<1>(scores);
-      turn_into_weights(scores);
+      after_scores(scores, step);
       finish_values();
-      weights_.round_from(scores);
-      store_result(shared_.queue[item_ - 1], finished);
-      shared_.queue.pop(item_ - 1);
-      out_.clear();
+      softmax.absorb(scores, weights_, out_);
     }
     start_values();
     finish_values();
   }
 
-  JAX_ATTN_DEVICE void pass() {
-    if constexpr (Tiles::kTakeTurns) turns_.pass();
-  }
-
-  JAX_ATTN_DEVICE void begin_plan() {
-    const ForwardPlan& plan = this->plan();
+  // Rows past the query length are zeroed in the end, so they need no mask. A scale that is not
+  // positive is rare, and is served by sending every tile down the masked path.
+  JAX_ATTN_DEVICE Interval unmasked_keys(const ForwardPlan& plan) const {
     const Interval rows = Interval::of_size(plan.first_query + first_row_, kWarpgroupRows);
-    const Interval unmasked =
-        plan.scale.sign == 1.0f
-            ? plan.visibility.seen_by_all(rows.intersect(plan.visibility.live_rows()))
-            : Interval{};
-    unmasked_ = {ptx::uniform(unmasked.begin), ptx::uniform(unmasked.end)};
-    steps_left_ = ptx::uniform(plan.keys.steps);
-    first_key_ = ptx::uniform(plan.keys.end);
-    factor_ = plan.scale.magnitude;
-    shared_.query_pipeline.wait(query_item_);
-    if constexpr (Tiles::kQueryInRegisters) {
-      query_.load(query_tile(), first_row_);
-      shared_.query_pipeline.release(query_item_++);
-    }
-    shared_.key_pipeline.wait(key_item_);
+    const Interval keys = plan.visibility.seen_by_all(rows.intersect(plan.visibility.live_rows()));
+    if (ptx::any_lane(plan.scale.sign != 1.0f)) return {};
+    return {ptx::uniform(keys.begin), ptx::uniform(keys.end)};
   }
 
-  JAX_ATTN_DEVICE auto& query_tile() const {
+  JAX_ATTN_DEVICE void apply_sign_and_mask(Scores& scores, const ForwardPlan& plan,
+                                           int first_key) const {
+    if (ptx::any_lane(plan.scale.sign != 1.0f)) scores.scale(plan.scale.sign);
+    mask(scores, plan.visibility, plan.first_query + first_row_, first_key, -kInfinity);
+  }
+
+  JAX_ATTN_DEVICE const auto& query_tile() const {
     return shared_.query[shared_.query_pipeline.stage(query_item_)];
   }
 
+  JAX_ATTN_DEVICE void acquire_queries() {
+    shared_.query_pipeline.wait(query_item_);
+    if constexpr (Tiles::kQueryInRegisters) {
+      query_.load(query_tile(), first_row_);
+      release_queries();
+    }
+  }
+
+  JAX_ATTN_DEVICE void release_queries() { shared_.query_pipeline.release(query_item_++); }
+
   JAX_ATTN_DEVICE void start_scores(Scores& scores) {
     const auto keys = shared_.key[shared_.key_pipeline.stage(key_item_)].rows();
-#ifdef X_EARLYWAIT
-    shared_.key_pipeline.wait(key_item_);
-#endif
-    if constexpr (Tiles::kTakeTurns) turns_.take();
     if constexpr (Tiles::kQueryInRegisters) {
       start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_, keys);
     } else {
       start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_tile().rows(first_row_),
                                                         keys);
     }
-    first_key_ -= Tiles::kKeyTile;
-    --steps_left_;
-  }
-
-  JAX_ATTN_DEVICE void turn_into_weights(Scores& scores) {
-    shared_.key_pipeline.release(key_item_++);
-    if (!Tiles::kQueryInRegisters && steps_left_ == 0) {
-      shared_.query_pipeline.release(query_item_++);
-    }
-    if (!unmasked_.contains(Interval::of_size(first_key_, Tiles::kKeyTile))) {
-      const ForwardPlan& plan = this->plan();
-      if (ptx::any_lane(plan.scale.sign != 1.0f)) scores.scale(plan.scale.sign);
-      mask(scores, plan.visibility, plan.first_query + first_row_, first_key_, -kInfinity);
-    }
-    softmax_.absorb(scores, factor_);
-    scores.pin();
-#ifndef X_EARLYWAIT
-    if (steps_left_ > 0) shared_.key_pipeline.wait(key_item_);
-#endif
   }
 
   JAX_ATTN_DEVICE void start_values() {
@@ -155,7 +123,7 @@ class ForwardConsumer {
     shared_.value_pipeline.release(value_item_++);
   }
 
-  JAX_ATTN_DEVICE void store_result(const ForwardPlan& plan, const OnlineSoftmax& softmax) {
+  JAX_ATTN_DEVICE void store_result(const ForwardPlan& plan, const Softmax& softmax) {
     const Problem& problem = params_.problem;
     const int first_query = plan.first_query + first_row_;
     float lse[kThreadRows];
@@ -165,17 +133,18 @@ class ForwardConsumer {
     const int live_rows = plan.visibility.rows - first_query;
     if (ptx::any_lane(live_rows < kWarpgroupRows)) {
       out_.for_each([&](float& value, int row, int) {
-        if (tile_row(row) >= live_rows) value = 0.0f;
+        if (tile_row(row) >= live_rows) value = 0.0f, lse[row] = -kInfinity;
       });
     }
     store(GlobalRows<Element>{static_cast<Element*>(params_.out), problem.out_layout(), plan.batch,
                               plan.head, first_query},
           out_);
+
     const int row = lane_in_quad();
-    if (row < kThreadRows && first_query + tile_row(row) >= 0) {
-      ptx::store_global(
-          params_.lse + problem.lse_offset(plan.batch, plan.head, first_query + tile_row(row)),
-          tile_row(row) >= live_rows ? -kInfinity : row == 0 ? lse[0] : lse[1]);
+    const int query = first_query + tile_row(row);
+    if (row < kThreadRows && query >= 0) {
+      ptx::store_global(params_.lse + problem.lse_offset(plan.batch, plan.head, query),
+                        row == 0 ? lse[0] : lse[1]);
     }
   }
 
@@ -184,20 +153,13 @@ class ForwardConsumer {
   const int first_row_;
   const Turns<ForwardRoles<Tiles>::kConsumers> turns_;
 
-  uint32_t item_ = 0;
   uint32_t query_item_ = 0;
   uint32_t key_item_ = 0;
   uint32_t value_item_ = 0;
 
-  Interval unmasked_;
-  int steps_left_;
-  int first_key_;
-  float factor_;
-
-  RegisterOperand<Element, Tiles::kHeadSize> query_;
-  RegisterOperand<Element, Tiles::kKeyTile> weights_;
+  RegisterOperand<Element, Tiles::kHeadSize> query_;  // unused unless kQueryInRegisters
+  typename Softmax::Weights weights_;
   Accumulator<Tiles::kHeadSize> out_;
-  OnlineSoftmax softmax_;
 };
 
 }  // namespace jax_attn::sm90

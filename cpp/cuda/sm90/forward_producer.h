@@ -31,11 +31,16 @@ class ForwardProducer {
   }
 
  private:
-  struct KeyTile {
+  struct Origin {
     int batch;
+    int row;
     int head;
-    int first_key;
   };
+
+  static constexpr int kNoBatch = -1;
+
+  // Whether the next plan's queries have room while the present plan is still at work.
+  static constexpr bool kQueriesGoFirst = Tiles::kQueryStages > 1 || Tiles::kQueryInRegisters;
 
   JAX_ATTN_DEVICE ForwardPlan make_plan(WorkItem work) const {
     const Problem& problem = params_.problem;
@@ -52,44 +57,47 @@ class ForwardProducer {
   // Values trail their keys by one step, also from one plan into the next, because that is the
   // order in which the consumers free the stages and need them again.
   JAX_ATTN_DEVICE void feed(const ForwardPlan& plan) {
-    if (plan.keys.steps == 0) load_trailing_values();
+    if (plan.keys.steps == 0) return load_trailing_values();
+    const Origin queries{plan.batch, plan.first_query, plan.head};
+    if constexpr (kQueriesGoFirst) {
+      load_queries(queries);
+    } else {
+      shared_.query[0].prefetch(params_.query, queries.batch, queries.row, queries.head);
+    }
     const int key_head = plan.head / params_.problem.group_size();
-    constexpr bool kEarlyQuery = Tiles::kQueryStages > 1 || Tiles::kQueryInRegisters;
 #pragma unroll 1
     for (int step = 0; step < plan.keys.steps; ++step) {
-      const KeyTile tile{plan.batch, key_head, plan.keys.span(step, Tiles::kKeyTile).begin};
-      if (kEarlyQuery && step == 0) load_queries(plan);
-      load(shared_.key, shared_.key_pipeline, keys_loaded_++, params_.key, tile);
+      const Origin keys{plan.batch, plan.keys.span(step, Tiles::kKeyTile).begin, key_head};
+      load(shared_.key, shared_.key_pipeline, key_item_++, params_.key, keys);
       load_trailing_values();
-      if (!kEarlyQuery && step == 0) load_queries(plan);
-      trailing_ = tile;
+      trailing_values_ = keys;
+      if (!kQueriesGoFirst && step == 0) load_queries(queries);
     }
   }
 
-  JAX_ATTN_DEVICE void load_queries(const ForwardPlan& plan) {
-    load(shared_.query, shared_.query_pipeline, queries_loaded_++, params_.query,
-         {plan.batch, plan.head, plan.first_query});
+  JAX_ATTN_DEVICE void load_queries(Origin origin) {
+    load(shared_.query, shared_.query_pipeline, query_item_++, params_.query, origin);
   }
 
   JAX_ATTN_DEVICE void load_trailing_values() {
-    if (trailing_.batch < 0) return;
-    load(shared_.value, shared_.value_pipeline, values_loaded_++, params_.value, trailing_);
-    trailing_.batch = -1;
+    if (trailing_values_.batch == kNoBatch) return;
+    load(shared_.value, shared_.value_pipeline, value_item_++, params_.value, trailing_values_);
+    trailing_values_.batch = kNoBatch;
   }
 
   template <class Tile, int kStages>
   JAX_ATTN_DEVICE static void load(Tile (&stages)[kStages], Pipeline<kStages>& pipeline,
-                                   uint32_t item, const CUtensorMap& map, KeyTile tile) {
-    stages[pipeline.stage(item)].load(map, tile.batch, tile.first_key, tile.head,
+                                   uint32_t item, const CUtensorMap& map, Origin origin) {
+    stages[pipeline.stage(item)].load(map, origin.batch, origin.row, origin.head,
                                       pipeline.acquire_for_copy(item, Tile::kBytes));
   }
 
   const ForwardParams& params_;
   Storage& shared_;
-  KeyTile trailing_{-1, 0, 0};
-  uint32_t queries_loaded_ = 0;
-  uint32_t keys_loaded_ = 0;
-  uint32_t values_loaded_ = 0;
+  Origin trailing_values_{kNoBatch, 0, 0};
+  uint32_t query_item_ = 0;
+  uint32_t key_item_ = 0;
+  uint32_t value_item_ = 0;
 };
 
 }  // namespace jax_attn::sm90

@@ -74,10 +74,11 @@ template <int kColumns>
 JAX_ATTN_DEVICE void add(const GlobalRows<float>& target, const Accumulator<kColumns>& tile) {
 #pragma unroll
   for (int row = 0; row < kThreadRows; ++row) {
+    if (!target.has(tile_row(row), 0)) continue;
     float* const own_pair = target.at(tile_row(row), tile_column(0));
 #pragma unroll
     for (int column = 0; column < tile.kThreadColumns; column += 2) {
-      if (target.has(tile_row(row), tile_column(column))) {
+      if (target.has(tile_row(row), column * kQuadLanes)) {
         ptx::reduce_add(reinterpret_cast<float2*>(own_pair + column * kQuadLanes),
                         {tile.at(row, column), tile.at(row, column + 1)});
       }

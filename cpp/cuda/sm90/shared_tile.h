@@ -30,9 +30,9 @@ struct SharedOperand {
     constexpr uint32_t kLeadingOffset = (kTransposed ? kPanelBytes / kUnit : 1) << 16;
     constexpr uint64_t kStrideOffset = uint64_t{kSwizzleBytes / kUnit} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    const int offset = kTransposed ? depth * kPanelRowBytes
-                                   : depth / kPanelColumns * kPanelBytes +
-                                         depth % kPanelColumns * kElementBytes;
+    const int offset =
+        kTransposed ? depth * kPanelRowBytes
+                    : depth / kPanelColumns * kPanelBytes + depth % kPanelColumns * kElementBytes;
     return kSwizzle128 | kStrideOffset | (address / kUnit + (kLeadingOffset + offset / kUnit));
   }
 };
@@ -56,6 +56,14 @@ class alignas(kSwizzleBytes) SharedTile {
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, head, first_row,
                     batch, barrier);
+    }
+  }
+
+  // Starts them on their way to L2, while the tile is still in use.
+  JAX_ATTN_DEVICE static void prefetch(const CUtensorMap& map, int batch, int first_row, int head) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::tma_prefetch(map, panel * kPanelColumns, head, first_row, batch);
     }
   }
 

@@ -33,6 +33,10 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   }
 }
 
+// What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
+// both read, and the streams that pass through once need room too.
+inline int64_t section_bytes(const cuda::Device& device) { return device.l2_bytes / 4; }
+
 // One block a multiprocessor, or fewer if there is less work.
 template <class BlockRoles, class Storage>
 cuda::Grid persistent_grid(const Schedule& schedule, const cuda::Device& device) {

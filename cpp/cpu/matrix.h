@@ -1,0 +1,144 @@
+// Scratch matrices of floats, their copies to and from the arrays, and their product.
+#pragma once
+
+#include <cstdint>
+#include <new>
+
+#include "core/problem.h"
+#include "cpu/config.h"
+#include "cpu/convert.h"
+#include "cpu/simd.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// Any two strides, so that a transpose is only another view.
+struct View {
+  float* data;
+  int64_t row_stride;
+  int64_t column_stride = 1;
+
+  JAX_ATTN_INLINE float* at(int row, int column) const {
+    return data + row * row_stride + column * column_stride;
+  }
+  JAX_ATTN_INLINE View from(int row, int column = 0) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+  JAX_ATTN_INLINE View transposed() const { return {data, column_stride, row_stride}; }
+};
+
+// Owns a view's storage, with rows padded to whole vectors. It starts as zeros.
+class Matrix : public View {
+ public:
+  Matrix(int rows, int columns) : View{nullptr, round_up(columns, kRowAlignment)} {
+    bytes_ = rows * row_stride * sizeof(float);
+    data = static_cast<float*>(::operator new(bytes_, kCacheLine));
+    clear();
+  }
+  Matrix(const Matrix&) = delete;
+  Matrix& operator=(const Matrix&) = delete;
+  ~Matrix() { ::operator delete(data, kCacheLine); }
+
+  void clear() { __builtin_memset(data, 0, bytes_); }
+
+ private:
+  static constexpr std::align_val_t kCacheLine{64};
+  int64_t bytes_;
+};
+
+// One head of one sequence of an array.
+template <class Element>
+class Head {
+ public:
+  Head(const void* array, Layout layout, int batch, int head)
+      : first_(static_cast<Element*>(const_cast<void*>(array)) + layout.offset(batch, 0, head)),
+        layout_(layout) {}
+
+  void read(Interval positions, View target) const {
+    for (int row = 0; row < positions.size(); ++row) {
+      const Element* const source = first_ + (positions.begin + row) * layout_.row_stride();
+      for (int i = 0; i < layout_.head_size; ++i) *target.at(row, i) = widen(source[i]);
+    }
+  }
+
+  void write(int position, View source, float factor) const {
+    Element* const target = first_ + position * layout_.row_stride();
+    for (int i = 0; i < layout_.head_size; ++i) narrow(*source.at(0, i) * factor, target[i]);
+  }
+
+  void write_zeros(int position) const {
+    Element* const target = first_ + position * layout_.row_stride();
+    for (int i = 0; i < layout_.head_size; ++i) target[i] = {};
+  }
+
+ private:
+  Element* first_;
+  Layout layout_;
+};
+
+enum class Into { kOverwrite, kAccumulate };
+
+struct Extent {
+  int rows;
+  int columns;
+  int depth;
+};
+
+// The sums of one block stay in registers, beside a row of b and one element of a.
+constexpr int kBlockRows = 6;
+constexpr int kBlockVectors = kVectorRegisters / 8;
+
+template <Into kInto, int kRows, int kVectors>
+JAX_ATTN_INLINE void multiply_block(View result, View a, View b, int depth) {
+  Floats sums[kRows][kVectors] = {};
+  for (int k = 0; k < depth; ++k) {
+    Floats right[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) right[v] = load(b.at(k, 0) + v * kLanes);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const Floats left = splat(*a.at(row, k));
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[row][v] += left * right[v];
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      float* const target = result.at(row, 0) + v * kLanes;
+      store(target, kInto == Into::kAccumulate ? load(target) + sums[row][v] : sums[row][v]);
+    }
+  }
+}
+
+// Blocks of kRows rows, then what is left in ever smaller ones.
+template <Into kInto, int kRows, int kVectors>
+JAX_ATTN_INLINE void multiply_columns(View result, View a, View b, int rows, int depth) {
+  int row = 0;
+  for (; row + kRows <= rows; row += kRows) {
+    multiply_block<kInto, kRows, kVectors>(result.from(row), a.from(row), b, depth);
+  }
+  if constexpr (kRows > 1) {
+    multiply_columns<kInto, kRows * 2 / 3, kVectors>(result.from(row), a.from(row), b, rows - row,
+                                                     depth);
+  }
+}
+
+// result (+)= a * b. Rows of `result` and `b` are contiguous, and are used up to a whole vector.
+template <Into kInto>
+void multiply(View result, View a, View b, Extent extent) {
+  constexpr int kBlockColumns = kBlockVectors * kLanes;
+  int column = 0;
+  for (; column + kBlockColumns - kLanes < extent.columns; column += kBlockColumns) {
+    multiply_columns<kInto, kBlockRows, kBlockVectors>(result.from(0, column), a, b.from(0, column),
+                                                       extent.rows, extent.depth);
+  }
+  for (; column < extent.columns; column += kLanes) {
+    multiply_columns<kInto, kBlockRows, 1>(result.from(0, column), a, b.from(0, column),
+                                           extent.rows, extent.depth);
+  }
+}
+
+}  // namespace
+}  // namespace jax_attn::cpu

@@ -1,0 +1,38 @@
+// jax_attn._cpu: the CPU back end's FFI targets.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu/dispatch.h"
+#include "ffi/call.h"
+#include "ffi/module.h"
+
+namespace jax_attn::ffi {
+namespace {
+
+template <auto decode, auto run>
+xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
+                      uint32_t optional_operands, float scale, int32_t lower, int32_t upper,
+                      xla_ffi::ThreadPool pool) {
+  return report_errors([&] {
+    const auto [problem, buffers] =
+        decode({operands, results, optional_operands, scale, lower, upper});
+    run(problem, buffers,
+        {.threads = static_cast<int>(pool.num_threads()),
+         .schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kForward, (handle<decode_forward, cpu::forward>),
+                       bind_call().Ctx<xla_ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kBackward, (handle<decode_backward, cpu::backward>),
+                       bind_call().Ctx<xla_ffi::ThreadPool>());
+
+}  // namespace
+}  // namespace jax_attn::ffi
+
+NB_MODULE(_cpu, module) {
+  using namespace jax_attn;
+  ffi::describe_module(module, ffi::kForward, ffi::kBackward);
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("use_instruction_set", cpu::use_instruction_set);
+}

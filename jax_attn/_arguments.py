@@ -1,0 +1,142 @@
+"""Checks the arguments of an attention call, and puts them in the form that the primitives take."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._band import band
+from jax_attn._conversions import as_array, as_int32
+from jax_attn._options import Options
+
+_IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
+
+
+def normalise(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    mask: Any,
+    *,
+    scale: Any,
+    is_causal: Any,
+    query_seq_lengths: Any,
+    key_value_seq_lengths: Any,
+    local_window_size: Any,
+    implementation: Any,
+    query_offset: Any,
+) -> tuple[dict[str, Array], Options]:
+    """Returns the operands that are present, all at full rank, and the static options."""
+    if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
+        raise ValueError(
+            f"implementation must be one of {_IMPLEMENTATIONS}, got {implementation!r}"
+        )
+    operands = _queries_keys_values(query, key, value)
+    batch, queries, heads, head_size = operands["query"].shape
+    _, keys, key_heads, _ = operands["key"].shape
+    logits_shape = (batch, heads, queries, keys)
+    static: dict[str, Any] = {"requires_kernel": implementation in ("fused", "cudnn")}
+
+    if bias is not None:
+        operands["bias"] = _like_logits(bias, "bias", logits_shape)
+    if mask is not None:
+        operands["mask"] = _like_logits(mask, "mask", logits_shape)
+        if (dtype := operands["mask"].dtype) != jnp.bool_:
+            raise TypeError(f"mask must be boolean, got {dtype}; an additive mask goes in bias")
+    if query_seq_lengths is not None:
+        operands["query_lengths"] = _lengths(query_seq_lengths, "query_seq_lengths", batch)
+    if key_value_seq_lengths is not None:
+        operands["key_lengths"] = _lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
+
+    if scale is None:
+        static["scale"] = 1 / math.sqrt(max(head_size, 1))
+    elif isinstance(scale, numbers.Real):
+        if not math.isfinite(scale):
+            raise ValueError(f"scale must be finite, got {scale}")
+        static["scale"] = float(scale)
+    else:
+        operands["scales"] = _scales(scale, logits_shape, key_heads)
+
+    lower, upper = band(batch, static_flag(is_causal, "is_causal"), local_window_size, query_offset)
+    if isinstance(lower, int) and isinstance(upper, int):
+        static.update(lower=lower, upper=upper)
+    else:
+        edges = [jnp.broadcast_to(jnp.int32(edge), (batch,)) for edge in (lower, upper)]
+        operands["bands"] = jnp.stack(edges, axis=1)
+    return operands, Options(**static)
+
+
+def static_flag(value: Any, name: str) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a Python bool, got a traced value; make it static")
+    if jnp.size(value) != 1 if hasattr(value, "shape") else not isinstance(value, int | None):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def _rank4(value: Any, name: str) -> Array:
+    array = as_array(value, name)
+    if array.ndim > 4:
+        raise ValueError(
+            f"{name} must have at most 4 axes, got shape {array.shape}; use jax.vmap for more"
+        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    return jnp.expand_dims(array, range(4 - array.ndim))
+
+
+def _queries_keys_values(query: Any, key: Any, value: Any) -> dict[str, Array]:
+    query, key, value = _rank4(query, "query"), _rank4(key, "key"), _rank4(value, "value")
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        raise TypeError(f"query must have a floating-point dtype, got {query.dtype}")
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
+
+    batch, _, heads, head_size = query.shape
+    if (key.shape[0], key.shape[3]) != (batch, head_size):
+        raise ValueError(
+            f"key must have shape ({batch}, S, K, {head_size}) to match query {query.shape}, "
+            f"got {key.shape}"
+        )
+    if value.shape[:3] != key.shape[:3]:
+        raise ValueError(
+            f"value must have key's batch, length and heads, {key.shape[:3]}, got {value.shape}"
+        )
+    if key.shape[2] == 0 or heads % key.shape[2] != 0:
+        raise ValueError(
+            f"the number of query heads must be a multiple of the number of key heads, "
+            f"got {heads} in query and {key.shape[2]} in key"
+        )
+    return {"query": query, "key": key, "value": value}
+
+
+def _like_logits(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    array = _rank4(value, name)
+    if any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
+        raise ValueError(
+            f"{name} must broadcast to (batch, heads, queries, keys) = {shape}, "
+            f"got {jnp.shape(as_array(value, name))}"
+        )
+    return array
+
+
+def _lengths(value: Any, name: str, batch: int) -> Array:
+    lengths = as_int32(value, name)
+    if lengths.shape != (batch,):
+        raise ValueError(f"{name} must have shape ({batch},), got {lengths.shape}")
+    return lengths
+
+
+def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Array:
+    """(B,) for one number. `jax.nn` also broadcasts an array against (B, K, T, S): that has rank 4."""
+    batch, heads, queries, keys = logits_shape
+    scales = _like_logits(scale, "scale", (batch, key_heads, queries, keys))
+    scales = scales.astype(jnp.promote_types(scales.dtype, jnp.float32))
+    if scales.shape[1:] == (1, 1, 1):
+        return jnp.broadcast_to(scales[:, 0, 0, 0], (batch,))
+    return scales if scales.shape[1] == 1 else jnp.repeat(scales, heads // key_heads, axis=1)

@@ -1,0 +1,80 @@
+"""Reduces causality, a window and a query offset to one band of the score matrix."""
+
+import math
+import numbers
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_attn._conversions import as_array, as_int32
+from jax_attn._options import INT32_MAX
+
+Edge = int | Array
+
+
+def band(
+    batch: int, is_causal: bool, local_window_size: Any, query_offset: Any
+) -> tuple[Edge, Edge]:
+    """Returns (lower, upper): query i sees key j when `i + lower <= j <= i + upper`.
+
+    An edge is an int where it is known while tracing, and otherwise an int32 array of () or (B,).
+    """
+    offset = _offset(query_offset, batch)
+    lower: Edge = -INT32_MAX
+    upper: Edge = INT32_MAX
+    if local_window_size is not None:
+        left, right = _window(local_window_size)
+        lower = _add(offset, -left)
+        if is_causal:
+            right = min(right, 0) if isinstance(right, int) else jnp.minimum(right, 0)
+        upper = _add(offset, right)
+    elif is_causal:
+        upper = _add(offset, 0)
+    return lower, upper
+
+
+def _offset(query_offset: Any, batch: int) -> Edge:
+    if isinstance(query_offset, numbers.Integral):
+        return int(query_offset)
+    offset = as_int32(query_offset, "query_offset")
+    if offset.shape not in ((), (batch,)):
+        raise ValueError(f"query_offset must have shape () or ({batch},), got {offset.shape}")
+    return offset
+
+
+def _window(window: Any) -> tuple[Edge, Edge]:
+    is_sequence = isinstance(window, tuple | list) or np.ndim(window) > 0
+    if not is_sequence:
+        return _window_side(window), _window_side(window)
+    if len(window) != 2:
+        raise ValueError(
+            f"local_window_size must be a number or a (left, right) pair, got {len(window)} values"
+        )
+    return _window_side(window[0]), _window_side(window[1])
+
+
+def _window_side(side: Any) -> Edge:
+    if isinstance(side, numbers.Real):
+        if math.isnan(side):
+            raise ValueError("local_window_size must not be NaN")
+        return math.floor(min(max(float(side), -(2.0**62)), 2.0**62))
+    array = as_array(side, "local_window_size")
+    if array.size != 1:
+        raise ValueError(f"each side of local_window_size must be one number, got {array.shape}")
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        array = jnp.floor(array).astype(jnp.int32)  # XLA's conversion saturates
+    return as_int32(array.reshape(()), "local_window_size")
+
+
+def _add(a: Edge, b: Edge) -> Edge:
+    """a + b, held within int32."""
+    if isinstance(a, int) and isinstance(b, int):
+        return _clip(a + b)
+    a, b = (jnp.int32(_clip(term)) if isinstance(term, int) else term for term in (a, b))
+    return a + jnp.clip(b, -INT32_MAX - jnp.minimum(a, 0), INT32_MAX - jnp.maximum(a, 0))
+
+
+def _clip(value: int) -> int:
+    return min(max(value, -INT32_MAX), INT32_MAX)

@@ -1,0 +1,136 @@
+"""Time the kernels beside every peer that imports."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jax_attn
+from jax_attn._cli import accuracy, timing
+from jax_attn._cli.contestants import CONTESTANTS, OURS, Contestant, Runner
+from jax_attn._cli.report import MODES, Report, Result
+from jax_attn._cli.workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload
+
+_WORKLOADS = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS}
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
+
+    return positive
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a file in an existing folder")
+    return path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    peers = [contestant.name for contestant in CONTESTANTS if contestant.name != OURS]
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=_WORKLOADS, metavar="NAME", help=", ".join(_WORKLOADS))
+    add("--peers", nargs="*", choices=peers, default=peers, metavar="NAME", help=", ".join(peers))
+    add("--seconds", type=_positive(float), default=0.2, help="untimed, then timed, in each round")
+    add("--rounds", type=_positive(int), default=3)
+    add("--json", type=_new_file, default="bench.json", help="default: %(default)s")
+    add("--plot", type=_new_file, default="bench.png", help="default: %(default)s")
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
+def run(options: argparse.Namespace) -> int:
+    device = jax.local_devices()[0]
+    on_cpu = device.platform == "cpu"
+    names = options.workloads or [w.name for w in (CPU_WORKLOADS if on_cpu else GPU_WORKLOADS)]
+    workloads = [_WORKLOADS[name] for name in dict.fromkeys(names)]
+    modules = _load_contestants(device.platform, options.peers)
+    if not modules:
+        _progress(f"there are no kernels for {device.platform}")
+        return 1
+
+    results: list[Result] = []
+    for number, workload in enumerate(workloads, 1):
+        _progress(f"[{number}/{len(workloads)}] {workload.name}")
+        results += _measure(workload, modules, options)
+
+    title = f"{device.device_kind}, JAX {jax.__version__}, jax_attn {jax_attn.__version__}"
+    report = Report(workloads, results, "GFLOP/s" if on_cpu else "TFLOP/s")
+    print(title, *map(report.table, MODES), sep="\n\n")
+    record = {
+        "device": device.device_kind,
+        "versions": {c.module: getattr(m, "__version__", None) for c, m in modules.items()}
+        | {"jax": jax.__version__},
+        "seconds": options.seconds,
+        "rounds": options.rounds,
+        "workloads": [dataclasses.asdict(workload) for workload in workloads],
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+    options.json.write_text(json.dumps(record, indent=1) + "\n")
+    _progress(f"wrote {options.json}")
+    try:
+        report.plot(options.plot, title)
+        _progress(f"wrote {options.plot}")
+    except (ImportError, ValueError) as error:
+        _progress(f"no plot: {_first_line(error)}")
+    return 1 if any(result.failure for result in results if result.contestant == OURS) else 0
+
+
+def _load_contestants(platform: str, peers: Sequence[str]) -> dict[Contestant, Any]:
+    modules = {}
+    for contestant in CONTESTANTS:
+        if platform in contestant.platforms and contestant.name in (OURS, *peers):
+            try:
+                modules[contestant] = contestant.load()
+            except Exception as error:  # a peer may fail to import in any way
+                _progress(f"without {contestant.name}: {_first_line(error)}")
+    return modules
+
+
+def _measure(
+    workload: Workload, modules: dict[Contestant, Any], options: argparse.Namespace
+) -> list[Result]:
+    inputs = workload.draw()
+    expected = accuracy.expected_sample(workload, *inputs)
+    results = []
+    for mode in MODES:
+        entries = {c.name: Result(workload.name, mode, c.name) for c in modules}
+        runners = {}
+        for contestant, module in modules.items():
+            entry = entries[contestant.name]
+            try:
+                runner = contestant.build(module, workload, mode, inputs)
+                entry.relative_errors = _errors(runner, workload, expected)
+                if max(entry.relative_errors) > accuracy.LARGEST_ERROR[workload.dtype]:
+                    raise ArithmeticError(f"relative error {max(entry.relative_errors):.1e}")
+                runners[contestant.name] = runner
+            except Exception as error:  # peers refuse with exceptions of every kind
+                entry.failure = _first_line(error)
+                _progress(f"  {mode}, {contestant.name}: {entry.failure}")
+        for name, seconds in timing.race(runners, options.seconds, options.rounds).items():
+            entries[name].seconds = seconds
+            entries[name].flops_per_second = workload.flops(mode) / seconds
+        _progress(f"  {mode}: " + ", ".join(f"{n} {entries[n].seconds:.3g} s" for n in runners))
+        results += entries.values()
+    return results
+
+
+def _errors(runner: Runner, workload: Workload, expected: Sequence[jax.Array]) -> list[float]:
+    samples = [runner.to_numpy(accuracy.sample(array, workload)) for array in runner.start()]
+    return accuracy.relative_errors(samples, expected)

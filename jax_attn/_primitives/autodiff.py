@@ -1,0 +1,78 @@
+"""JVP and transpose rules."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.interpreters import ad
+
+from jax_attn._options import Options
+from jax_attn._primitives.definitions import Names, Operation, backward, by_name, forward, tangent
+from jax_attn._primitives.operands import DIFFERENTIABLE, Arrays, derivative, primal
+
+RESIDUAL_NAME = "jax_attn_residuals"
+
+
+def register() -> None:
+    ad.primitive_jvps[forward.primitive] = _forward_jvp
+    for linear, adjoint in ((tangent, backward), (backward, tangent)):
+        ad.primitive_jvps[linear.primitive] = functools.partial(_jvp_of_formula, linear)
+        ad.primitive_transposes[linear.primitive] = functools.partial(_transpose, linear, adjoint)
+
+
+def _nonzero(names: Sequence[str], derivatives: Sequence[Any]) -> Arrays:
+    return {name: x for name, x in by_name(names, derivatives).items() if type(x) is not ad.Zero}
+
+
+def _forward_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, names: Names, options: Options
+) -> tuple[list[Array], list[Array]]:
+    inputs = by_name(names, primals)
+    # A remat policy spares the second forward pass only if both results are named, and here.
+    results = {
+        name: checkpoint_name(x, RESIDUAL_NAME) for name, x in forward(inputs, options).items()
+    }
+    directions = {
+        derivative(name): x for name, x in _nonzero(names, tangents).items() if name in DIFFERENTIABLE
+    }
+    return list(results.values()), list(tangent(inputs | results | directions, options).values())
+
+
+def _jvp_of_formula(
+    operation: Operation,
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    names: Names,
+    options: Options,
+) -> tuple[list[Array], list[Array]]:
+    operands, directions = by_name(names, primals), _nonzero(names, tangents)
+    results, result_tangents = jax.jvp(
+        lambda varied: operation.formula(operands | varied, options),
+        ({name: operands[name] for name in directions},),
+        (directions,),
+    )
+    return operation.in_order(results, names), operation.in_order(result_tangents, names)
+
+
+def _transpose(
+    operation: Operation,
+    adjoint: Operation,
+    cotangents: Sequence[Any],
+    *arguments: Any,
+    names: Names,
+    options: Options,
+) -> list[Array | None]:
+    """Each of the two linear operations takes what the other gives, under the same names."""
+    point = {name: x for name, x in by_name(names, arguments).items() if primal(name) == name}
+    given = _nonzero(operation.result_names(names), cotangents)
+    if adjoint is backward:
+        given["d_out"] = ad.instantiate_zeros(cotangents[0])  # the kernels always read it
+    results = adjoint(point | given, options)
+    return [
+        results[name] if ad.is_undefined_primal(x) else None
+        for name, x in zip(names, arguments, strict=True)
+    ]

@@ -1,0 +1,55 @@
+"""The table of operands and results, from which the primitives' rules are derived."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+Arrays = dict[str, Array]
+
+# b batch, t queries, s keys, n query heads, k key heads, h and v head sizes, e the band's two edges.
+# "d_<name>" is a tangent or cotangent, and has the axes of <name>.
+AXES = {
+    "query": "btnh",
+    "key": "bskh",
+    "value": "bskv",
+    "scales": "b",
+    "query_lengths": "b",
+    "key_lengths": "b",
+    "bands": "be",
+    "out": "btnv",
+    "lse": "bnt",
+}
+DIFFERENTIABLE = ("query", "key", "value", "scales")
+RESULTS = ("out", "lse")
+
+
+def derivative(name: str) -> str:
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    return name.removeprefix("d_")
+
+
+def inputs_among(operands: dict[str, Any]) -> dict[str, Any]:
+    """What the forward primitive was given, out of a later primitive's operands."""
+    return {name: x for name, x in operands.items() if name in AXES and name not in RESULTS}
+
+
+def abstract_result(name: str, avals: dict[str, Any]) -> Any:
+    """Derived from the operands' types, so that sharding and varying axes carry over."""
+    if primal(name) in avals:
+        return avals[primal(name)].update(weak_type=False)
+    size, placement = {}, {}
+    for operand in ("value", "query"):
+        size.update(zip(AXES[operand], avals[operand].shape, strict=True))
+        placement.update(zip(AXES[operand], avals[operand].sharding.spec, strict=True))
+    query = avals["query"]
+    spec = query.sharding.spec.update(partitions=[placement[axis] for axis in AXES[name]])
+    return query.update(
+        shape=tuple(size[axis] for axis in AXES[name]),
+        dtype=jnp.dtype(jnp.float32) if name == "lse" else query.dtype,
+        sharding=query.sharding.update(spec=spec),
+        weak_type=False,
+    )

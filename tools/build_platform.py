@@ -1,0 +1,75 @@
+"""Decides what a build contains, from `JAX_ATTN_PLATFORM` or else from this machine.
+
+scikit-build-core loads this as a metadata provider, and CMake runs it as a script.
+"""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+PLATFORMS = ("cpu", "cuda", "all")
+LOCAL_VERSIONS = {"cpu": "+cpu", "cuda": "+cuda13", "all": ""}
+CUDA_MAJOR = 13
+NVCC_FROM_PYPI = f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={CUDA_MAJOR}.0.*"
+ROOT = Path(__file__).parent.parent
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def platform() -> str:
+    chosen = os.environ.get("JAX_ATTN_PLATFORM") or ("cuda" if has_nvidia_driver() else "cpu")
+    if chosen not in PLATFORMS:
+        raise SystemExit(f"JAX_ATTN_PLATFORM is {chosen!r}; it must be one of {PLATFORMS}")
+    return chosen
+
+
+def installed_nvcc() -> str | None:
+    """The toolkit's compiler, if there is one of the right major version."""
+    nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc")
+    if nvcc is None:
+        return None
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    return nvcc if f"release {CUDA_MAJOR}." in banner else None
+
+
+def find_nvcc() -> str:
+    wheels = (Path(entry, "nvidia", f"cu{CUDA_MAJOR}", "bin", "nvcc") for entry in sys.path)
+    nvcc = installed_nvcc() or next((str(path) for path in wheels if path.exists()), None)
+    if nvcc is None:
+        raise SystemExit(f"no nvcc {CUDA_MAJOR} found; run: pip install '{NVCC_FROM_PYPI}'")
+    return nvcc
+
+
+class Provider:
+    """A source archive is for every platform, and a wheel made from one must keep its version."""
+
+    is_for_one_platform = not (ROOT / "PKG-INFO").exists()
+
+    def build_state(self, state: str) -> None:
+        self.is_for_one_platform &= state != "sdist"
+
+    def get_requires_for_dynamic_metadata(self, settings: Mapping[str, Any]) -> list[str]:
+        return [NVCC_FROM_PYPI] if platform() != "cpu" and installed_nvcc() is None else []
+
+    def dynamic_metadata(
+        self, settings: Mapping[str, Any], project: Mapping[str, Any]
+    ) -> dict[str, str]:
+        source = (ROOT / "jax_attn" / "__init__.py").read_text()
+        (version,) = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
+        return {"version": version + LOCAL_VERSIONS[platform()] * self.is_for_one_platform}
+
+
+if __name__ == "__main__":
+    print("" if platform() == "cpu" else find_nvcc())
