@@ -1,6 +1,6 @@
 """Trains a small causal transformer on jax_attn, and times its step beside stock attention.
 
-The task is to repeat a phrase of random tokens, which takes attention to learn.
+Each sequence repeats a random phrase, so only attention can tell which tokens it uses.
 """
 
 import dataclasses
@@ -28,8 +28,8 @@ class Config:
     steps: int
     dtype: Any
     layers: int = 2
-    vocabulary: int = 256
-    phrase: int = 8
+    vocabulary: int = 32
+    phrase: int = 4
 
     @property
     def width(self) -> int:
@@ -37,7 +37,7 @@ class Config:
 
 
 ON_GPU = Config(batch=4, length=4096, heads=4, head_size=128, steps=200, dtype=jnp.bfloat16)
-ON_CPU = Config(batch=2, length=1024, heads=2, head_size=32, steps=100, dtype=jnp.float32)
+ON_CPU = Config(batch=4, length=512, heads=2, head_size=32, steps=200, dtype=jnp.float32)
 
 
 def initialise(config: Config) -> Tree:
@@ -93,7 +93,8 @@ def train_step(state: Tree, step: Array, config: Config, attention: Attention) -
     loss, gradients = jax.value_and_grad(loss_of)(parameters, tokens, config, attention)
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, gradients)
     variance = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * g * g, variance, gradients)
-    rate = 0.5 / config.width * jnp.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+    unbias = jnp.sqrt(1 - 0.99**step) / (1 - 0.9**step)
+    rate = 0.4 / config.width * (1 - step / config.steps) * unbias
     parameters = jax.tree.map(
         lambda p, m, v: p - rate * m / (jnp.sqrt(v) + 1e-8), parameters, mean, variance
     )

@@ -55,8 +55,8 @@ def normalise(
     if scale is None:
         static["scale"] = 1 / math.sqrt(max(head_size, 1))
     elif isinstance(scale, numbers.Real):
-        if not math.isfinite(scale):
-            raise ValueError(f"scale must be finite, got {scale}")
+        if not abs(float(scale)) <= float(jnp.finfo(jnp.float32).max):
+            raise ValueError(f"scale must be finite in float32, got {scale}")
         static["scale"] = float(scale)
     else:
         operands["scales"] = _scales(scale, logits_shape, key_heads)

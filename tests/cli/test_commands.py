@@ -1,0 +1,76 @@
+import json
+
+import jax
+import pytest
+
+import jax_attn
+from jax_attn._cli import bench, main
+from jax_attn._cli.workloads import Workload
+from tests.oracle import visible_pairs
+
+TINY = Workload("tiny", 2, 256, 4, 2, 64, causal=True)
+
+
+@pytest.fixture
+def _wrong_kernels(monkeypatch):
+    right = jax_attn.dot_product_attention
+    monkeypatch.setattr(jax_attn, "dot_product_attention", lambda *x, **y: 1.05 * right(*x, **y))
+
+
+@pytest.fixture
+def run_bench(monkeypatch, tmp_path):
+    monkeypatch.setitem(bench._WORKLOADS, TINY.name, TINY)
+    monkeypatch.chdir(tmp_path)
+
+    def run():
+        status = main(["bench", "--workloads=tiny", "--seconds=0.01", "--peers", "cudnn", "jax.nn"])
+        return status, json.loads((tmp_path / "bench.json").read_text())["results"]
+
+    return run
+
+
+def test_check_names_the_device_and_passes(capsys):
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert f"device:  {jax.devices()[0].device_kind}" in output
+    assert ("kernels: sm90" if jax.default_backend() == "gpu" else "kernels: cpu (") in output
+
+
+@pytest.mark.usefixtures("_wrong_kernels")
+def test_check_fails_on_wrong_kernels(capsys):
+    assert main(["check"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_bench_writes_a_table_json_and_a_plot(run_bench, capsys, tmp_path):
+    status, results = run_bench()
+    assert status == 0
+    assert [result["mode"] for result in results] == ["forward", "forward", "step", "step"]
+    for result in results:
+        assert result["flops_per_second"] * result["seconds"] == pytest.approx(TINY.flops(result["mode"]))
+    assert capsys.readouterr().out.count("| tiny ") == 2
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.usefixtures("_wrong_kernels")
+def test_bench_does_not_time_a_wrong_result(run_bench):
+    status, results = run_bench()
+    assert status == 1
+    assert (results[0]["contestant"], results[0]["seconds"]) == ("jax_attn", None)
+    assert "relative error" in results[0]["failure"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--rounds=0"], ["--seconds=nan"], ["--workloads=none"], ["--json=no/such/file"]]
+)
+def test_bench_rejects_bad_flags(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *arguments])
+    assert f"argument {arguments[0].partition('=')[0]}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, (9, 4)), (False, (9, 4))])
+def test_flops_count_visible_pairs(causal, window):
+    workload = Workload("", 3, 50, 4, 2, 16, causal, window)
+    assert workload.flops("forward") == 4 * visible_pairs(3, 50, 50, **workload.options).sum() * 4 * 16
+    assert workload.flops("step") == 3.5 * workload.flops("forward")

@@ -1,0 +1,126 @@
+"""Each option, at each head size, forward and backward."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from tests.cases import Case, assert_close, assert_right
+
+HEAD_SIZES = [64, 128, 256]
+
+PATTERNS = {
+    "dense": {},
+    "causal": {"is_causal": True},
+    "window": {"local_window_size": (150, 37)},
+    "offset": {"is_causal": True, "query_offset": np.array([130, -70])},
+    "lengths": {
+        "query_seq_lengths": np.array([301, 77]),
+        "key_value_seq_lengths": np.array([140, 420]),
+    },
+}
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_pattern(backend, head_size, pattern):
+    assert_right(Case.draw(2, 330, 420, head_size=head_size, **PATTERNS[pattern]))
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_every_dtype(backend, head_size):
+    for dtype in backend.dtypes:
+        assert_right(Case.draw(1, 384, 384, 3, head_size=head_size, dtype=dtype, is_causal=True))
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+@pytest.mark.parametrize(("batch", "heads", "key_heads"), [(3, 4, 2), (1, 8, 1), (1, 6, 2)])
+def test_grouped_heads(backend, head_size, batch, heads, key_heads):
+    assert_right(Case.draw(batch, 200, 120, heads, key_heads, head_size, is_causal=True))
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_more_tiles_than_multiprocessors(backend, head_size):
+    batch = 40 if backend.is_gpu else 3
+    lengths = np.random.default_rng(0).integers(0, 400, (2, batch))
+    assert_right(
+        Case.draw(
+            *(batch, 384, 300, 4, 2, head_size),
+            is_causal=True,
+            query_seq_lengths=lengths[0],
+            key_value_seq_lengths=lengths[1],
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("head_size", "value_head_size"),
+    [(1, 1), (8, 8), (20, 20), (72, 72), (96, 96), (136, 136), (192, 128), (32, 80), (251, 5)],
+)
+def test_head_sizes_between_tiles(backend, head_size, value_head_size):
+    assert_right(Case.draw(1, 150, 170, 2, 1, head_size, value_head_size, is_causal=True))
+
+
+@pytest.mark.parametrize(
+    "window", [0, 5, (0, 0), (200, 0), (0, 200), (-1, 3), (3, -1), (-4, 2), (10**12, 10**12)]
+)
+def test_static_windows(backend, window):
+    assert_right(Case.draw(1, 260, 270, 1, local_window_size=window))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_traced_window_with_offset(backend, is_causal):
+    window = (np.int32(100), np.int32(30))
+    options = {"local_window_size": window, "query_offset": np.int32(90), "is_causal": is_causal}
+    assert_right(Case.draw(2, 200, 300, **options))
+
+
+@pytest.mark.parametrize("offset", [299, 170, -129, -500, 10**10])
+def test_static_offset(backend, offset):
+    assert_right(Case.draw(1, 130, 300, is_causal=True, query_offset=offset))
+
+
+def test_gradient_of_the_output_alone(backend):
+    """Without a cotangent for the LSE, the backward kernel gets one operand fewer."""
+    case = Case.draw(2, 200, 200, is_causal=True)
+    case = case.replace(d_lse=np.zeros_like(case.d_lse))
+    out, pull_back = jax.vjp(
+        lambda *x: jax_attn.dot_product_attention(*x, is_causal=True, implementation="fused"),
+        *case.inputs,
+    )
+    d_query, d_key, d_value = jax.device_get(pull_back(jnp.asarray(case.d_out)))
+    assert_right(
+        case, case.run()._replace(out=np.asarray(out), d_query=d_query, d_key=d_key, d_value=d_value)
+    )
+
+
+def test_gradient_of_the_lse_alone(backend):
+    case = Case.draw(1, 150, 140)
+    _, pull_back = jax.vjp(
+        lambda *x: jax_attn.attention_with_lse(*x, implementation="fused")[1], *case.inputs
+    )
+    expected = case.replace(d_out=np.zeros_like(case.d_out)).run("xla")
+    assert_close(pull_back(jnp.asarray(case.d_lse)), expected[2:])
+
+
+@pytest.mark.parametrize("scale", [0.2, 0.0, -0.1])
+def test_gradient_of_the_scale(backend, scale):
+    case = Case.draw(2, 150, 140, dtype="float16")
+    lengths = np.array([150, 60])
+    query = case.query.copy()
+    query[1, 60:] = np.nan
+
+    def gradient(implementation, *inputs):
+        def loss(scale):
+            out, lse = jax_attn.attention_with_lse(
+                *inputs, scale=scale, query_seq_lengths=lengths, implementation=implementation
+            )
+            return jnp.sum(out.astype(jnp.float32) ** 2) + lse[:, :60].sum()
+
+        return jax.grad(loss)(jnp.float32(scale))
+
+    inputs = (query, case.key, case.value)
+    with jax.default_matmul_precision("highest"):
+        expected = gradient("xla", *(x.astype(np.float32) for x in inputs))
+    np.testing.assert_allclose(gradient("fused", *inputs), expected, rtol=2e-3)

@@ -1,0 +1,145 @@
+// Checks core/'s ranges against a dense mask, for every small band, length and tile size.
+#include <cstdio>
+#include <cstdlib>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "core/problem.h"
+#include "core/schedule.h"
+#include "core/tiling.h"
+
+using namespace jax_attn;
+
+namespace {
+
+constexpr int kSize = 7;
+long checks = 0;
+
+#define EXPECT(condition)                                 \
+  if (++checks, !(condition)) {                           \
+    std::printf("line %d: %s\n", __LINE__, #condition);   \
+    std::exit(1);                                         \
+  }
+
+bool sees(Visibility v, int row, int column) {
+  return 0 <= row && row < v.rows && 0 <= column && column < v.columns &&
+         long{row} + v.lower <= column && column <= long{row} + v.upper;
+}
+
+int count_seeing(Visibility v, Interval rows, Interval columns) {
+  int count = 0;
+  for (int row = rows.begin; row < rows.end; ++row) {
+    for (int column = columns.begin; column < columns.end; ++column) count += sees(v, row, column);
+  }
+  return count;
+}
+
+template <class Check>
+void for_each_band_and_span(Check check) {
+  for (int rows = 0; rows <= kSize; ++rows)
+    for (int columns = 0; columns <= kSize; ++columns)
+      for (int lower = -kSize - 1; lower <= kSize + 1; ++lower)
+        for (int upper = -kSize - 1; upper <= kSize + 1; ++upper)
+          for (int first = -3; first <= kSize; ++first)
+            for (int size = 1; size <= 4; ++size)
+              check(Visibility{rows, columns, lower, upper}, Interval::of_size(first, size));
+}
+
+void check_intervals() {
+  for_each_band_and_span([](Visibility v, Interval rows) {
+    for (int column = -2; column < kSize + 2; ++column) {
+      const int seeing = count_seeing(v, rows, Interval::of_size(column, 1));
+      EXPECT(v.seen_by_any(rows).contains(column) == (seeing > 0));
+      EXPECT(v.seen_by_all(rows).contains(column) == (seeing == rows.size()));
+      EXPECT(v.transposed().seen_by(column).contains(rows.begin) == sees(v, rows.begin, column));
+    }
+  });
+}
+
+// Both ways to visit tiles reach every visible pair once, no empty tile, and nothing past a length.
+void check_tiles() {
+  for_each_band_and_span([](Visibility v, Interval rows) {
+    const int all = count_seeing(v, rows, {0, kSize});
+    for (int size = 1; size <= 4; ++size) {
+      int reached = 0;
+      const auto visit = [&](Interval tile) {
+        const int seeing = count_seeing(v, rows, tile);
+        EXPECT(seeing > 0 && tile.end <= v.columns);
+        EXPECT(v.seen_by_all(rows).contains(tile) == (seeing == rows.size() * size));
+        reached += seeing;
+      };
+      const TileWalk walk = TileWalk::over(v.seen_by_any(rows), size);
+      for (int step = 0; step < walk.steps; ++step) visit(walk.span(step, size));
+      EXPECT(reached == all);
+
+      const Tiling tiling{v.columns, size};
+      const Interval tiles = tiling.tiles_over(v.seen_by_any(rows));
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) visit(tiling.span(tile));
+      EXPECT(reached == 2 * all && tiles.end <= tiling.count());
+    }
+  });
+}
+
+void check_cover() {
+  for (int array = 1; array < 40; ++array)
+    for (int length = 0; length <= array; ++length)
+      for (int size = 1; size < 9; ++size) {
+        const Tiling tiling{length, size};
+        EXPECT(-size < tiling.start(0) && tiling.start(0) <= 0);
+        EXPECT(tiling.start(tiles_to_cover(array, size, length != array)) >= array);
+      }
+}
+
+void check_schedule() {
+  for (int batch = 1; batch <= 4; ++batch)
+    for (int heads = 1; heads <= 5; ++heads)
+      for (int tiles = 1; tiles <= 4; ++tiles)
+        for (int fit = 0; fit <= 22; ++fit)
+          for (const bool last_first : {false, true}) {
+            const Schedule schedule = Schedule::make(batch, heads, tiles, fit, last_first);
+            EXPECT(schedule.section_heads <= greater(fit, 1));
+            std::set<std::tuple<int, int, int>> items;
+            for (int index = 0; index < schedule.size(); ++index) {
+              const WorkItem item = schedule[index];
+              EXPECT(item.batch < batch && item.head < heads && 0 <= item.tile && item.tile < tiles);
+              items.emplace(item.batch, item.head, item.tile);
+              if (index % (schedule.section_heads * tiles) == 0) continue;
+              const int change = item.tile - schedule[index - 1].tile;
+              EXPECT(last_first ? change <= 0 : change >= 0);
+            }
+            EXPECT(static_cast<int>(items.size()) == batch * heads * tiles);
+          }
+  const Visibility causal{100, 100, -100, 0};
+  EXPECT(last_rows_see_more(causal, false) && !last_rows_see_more(causal.transposed(), true));
+}
+
+// Clamping untrusted values must change nothing that a row sees.
+void check_hostile_values() {
+  constexpr int kValues[] = {INT32_MIN, -9, -5, -4, -1, 0, 1, 4, 5, 6, 7, 9, INT32_MAX};
+  for (const int rows : kValues)
+    for (const int columns : kValues)
+      for (const int lower : kValues)
+        for (const int upper : kValues) {
+          const int32_t band[] = {lower, upper};
+          Problem problem{};
+          problem.queries = 5, problem.keys = 6;
+          problem.query_lengths = &rows, problem.key_lengths = &columns, problem.bands = band;
+          const Visibility meant{lesser(rows, 5), lesser(columns, 6), lower, upper};
+          for (int row = -1; row < 8; ++row)
+            for (int column = -1; column < 8; ++column)
+              EXPECT(problem.visibility(0).seen_by(row).contains(column) == sees(meant, row, column));
+        }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const std::string name = arguments[1];
+  if (name == "intervals") check_intervals();
+  if (name == "tiles") check_tiles();
+  if (name == "cover") check_cover();
+  if (name == "schedule") check_schedule();
+  if (name == "hostile_values") check_hostile_values();
+  std::printf("%ld\n", checks);
+}

@@ -1,0 +1,147 @@
+"""Which calls get kernels, what they look like in a stored program, and how failures surface."""
+
+import functools
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_attn
+from jax_attn import _backends, _native
+from tests.cases import Case, assert_close
+
+CUDA = _backends.BACKENDS["cuda"]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    _backends._warn_once.cache_clear()
+    jax.clear_caches()
+
+
+def lower(platform, head_size=64, dtype="bfloat16", **options):
+    def step(query, key, value):
+        attention = functools.partial(jax_attn.dot_product_attention, **options)
+        out, pull_back = jax.vjp(attention, query, key, value)
+        return pull_back(out)
+
+    query, key = (jax.ShapeDtypeStruct((2, 200, heads, head_size), dtype) for heads in (4, 2))
+    return jax.jit(step).trace(query, key, key).lower(lowering_platforms=(platform,)).as_text()
+
+
+def pretend_gpu(monkeypatch, compute_capability, built=True):
+    monkeypatch.setattr(CUDA, "local_compute_capabilities", lambda: {compute_capability})
+    monkeypatch.setattr(CUDA, "is_built", lambda: built)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("implementation", [None, "fused", "cudnn"])
+def test_kernels_read_the_inputs_where_they_lie(platform, implementation):
+    text = lower(platform, is_causal=True, implementation=implementation)
+    assert re.findall(r"custom_call @(\w+)\(%arg0, %arg1, %arg2", text) == [
+        "jax_attn_forward_v1",
+        "jax_attn_backward_v1",
+    ]
+    assert not re.search(r"stablehlo\.(transpose|pad|broadcast_in_dim|dot)", text)
+
+
+def test_calling_convention_is_frozen():
+    """Exported programs hold all of this."""
+    lengths = np.array([3, 4], np.int32)
+    text = lower("cuda", local_window_size=(7, 2), scale=0.5, key_value_seq_lengths=lengths)
+    query, key, lse = "tensor<2x200x4x64xbf16>", "tensor<2x200x2x64xbf16>", "tensor<2x4x200xf32>"
+    attributes = (
+        "{lower = -7 : i32, optional_operands = 4 : ui32, scale = 5.000000e-01 : f32, "
+        "upper = 2 : i32}"
+    )
+    forward, backward = (line for line in text.splitlines() if "@jax_attn_" in line)
+    assert attributes in forward
+    assert attributes in backward
+    assert f"({query}, {key}, {key}, tensor<2xi32>) -> ({query}, {lse}, tensor<" in forward
+    assert (
+        f"({query}, {key}, {key}, {query}, {lse}, {query}, tensor<2xi32>)"
+        f" -> ({query}, {key}, {key}, tensor<"
+    ) in backward
+
+
+def test_exported_program_runs():
+    inputs = Case.draw().inputs
+    function = jax.jit(functools.partial(jax_attn.dot_product_attention, is_causal=True))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_attn_forward_v1")]
+    stored = jax.export.export(function, disabled_checks=allowed)(*inputs)
+    assert_close(stored.call(*inputs), function(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:jax_attn is using plain JAX")
+def test_other_platforms_take_plain_jax():
+    assert "jax_attn_" not in lower("tpu")
+    with pytest.raises(ValueError, match="this platform has no kernels"):
+        lower("tpu", implementation="fused")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "call", "reason"),
+    [
+        (("8.0",), {}, "kernels for compute capability 9.0, and the GPU has 8.0"),
+        (("9.0", False), {}, "this build has no CUDA kernels"),
+        (("9.0",), {"dtype": "float32"}, "not float32"),
+        (("9.0",), {"head_size": 264}, "up to 256, not 264"),
+    ],
+)
+def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, call, reason):
+    pretend_gpu(monkeypatch, *gpu)
+    with pytest.warns(UserWarning, match=reason) as caught:
+        texts = [lower("cuda", is_causal=is_causal, **call) for is_causal in (False, True)]
+    assert len(caught) == 1
+    assert not any("jax_attn_" in text for text in texts)
+    with pytest.raises(ValueError, match=reason):
+        lower("cuda", implementation="fused", **call)
+
+
+def test_primitives_in_plain_jax_are_right(monkeypatch):
+    monkeypatch.setattr(_backends.BACKENDS["cpu"], "refusal", lambda *_: "the test says so")
+    case = Case.draw(2, 40, 50, 4, 2, scale=np.float32(0.2), query_seq_lengths=np.array([40, 9]))
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_close(case.run(None), case.run("xla"))
+
+
+def test_kernel_family_chosen_by_hand(monkeypatch):
+    pretend_gpu(monkeypatch, "9.0")
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
+    assert "jax_attn_forward_v1" in lower("cuda")
+    pretend_gpu(monkeypatch, "8.6")
+    with pytest.raises(ValueError, match=r"JAX_ATTN_KERNELS is 'sm90', but .* has 8\.6"):
+        lower("cuda", is_causal=True)
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm75")
+    with pytest.raises(ValueError, match="JAX_ATTN_KERNELS is 'sm75'; this build has 'sm90'"):
+        lower("cuda", scale=1.0)
+
+
+@pytest.mark.parametrize(
+    ("operands", "optional", "message"),
+    [
+        (lambda q, k, v: (q, k[:, :5], v), 0, r"key has shape \(1, 5, 2, 64\), expected"),
+        (lambda q, k, v: (q, k, v.astype("float16")), 0, "value has the wrong element type"),
+        (lambda q, k, v: (q, k), 0, "the operand value is missing"),
+        (lambda q, k, v: (q, k, v), 2, "the operand query_lengths is missing"),
+        (lambda q, k, v: (q, k, v, q), 1 << 20, "upgrade jax_attn"),
+    ],
+)
+def test_malformed_call_is_an_xla_error(operands, optional, message):
+    inputs = Case.draw().inputs
+    results = [inputs[0], jnp.zeros((1, 2, 128)), jnp.zeros(256)]
+    call = jax.ffi.ffi_call("jax_attn_forward_v1", jax.eval_shape(lambda: results))
+    attributes = {"scale": np.float32(1), "lower": np.int32(0), "upper": np.int32(0)}
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(
+            call(*operands(*inputs), optional_operands=np.uint32(optional), **attributes)
+        )
+
+
+def test_binary_built_against_a_newer_jaxlib_is_refused():
+    module = types.SimpleNamespace(built_against_jaxlib="99.0.0", targets={})
+    with pytest.raises(ImportError, match=r"built against jaxlib 99\.0\.0"):
+        _native.register(module, "cpu")

@@ -1,0 +1,180 @@
+"""The primitives under JAX's transformations, judged by plain JAX or by a loop."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_attn
+from jax_attn import _reference
+from tests.cases import Case, assert_close, normal
+
+fused = functools.partial(jax_attn.dot_product_attention, implementation="fused", is_causal=True)
+plain = functools.partial(jax_attn.dot_product_attention, implementation="xla", is_causal=True)
+
+
+def loss_of(attention):
+    return lambda *inputs: jnp.sin(attention(*inputs).astype(jnp.float32)).sum()
+
+
+def gradients_of(attention):
+    return jax.grad(loss_of(attention), argnums=(0, 1, 2))
+
+
+def kernel_calls(function, *arguments):
+    text = jax.jit(function).lower(*arguments).compile().as_text()
+    return tuple(text.count(f'target="jax_attn_{name}_v1"') for name in ("forward", "backward"))
+
+
+@pytest.fixture
+def inputs():
+    return Case.draw(2, 24, 30, 4, 2, 16, dtype="float16").inputs
+
+
+@pytest.fixture
+def float32_inputs():
+    """On the CPU, where float32 has kernels and leaves no room for a wrong formula."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield Case.draw(2, 6, 7, 2, 1, 4, dtype="float32").inputs
+
+
+def test_grad_is_one_forward_and_one_backward_kernel(inputs):
+    assert kernel_calls(gradients_of(fused), *inputs) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "mapped", [subset for subset in itertools.product([0, 1], repeat=4) if any(subset)], ids=str
+)
+def test_vmap_over_any_operands(inputs, mapped):
+    def function(query, key, value, lengths):
+        attention = functools.partial(fused, key_value_seq_lengths=lengths)
+        return attention(query, key, value), gradients_of(attention)(query, key, value)
+
+    first = (*inputs, np.array([30, 7]))
+    second = (*(x[::-1] for x in inputs), np.array([11, 20]))
+    second = [b if is_mapped else a for a, b, is_mapped in zip(first, second, mapped, strict=True)]
+    axes = [axis if is_mapped else None for axis, is_mapped in zip((0, 2, 4, 1), mapped, strict=True)]
+    stacked = [
+        a if axis is None else np.stack([a, b], axis)
+        for a, b, axis in zip(first, second, axes, strict=True)
+    ]
+    looped = jax.tree.map(lambda *x: np.stack(x), function(*first), function(*second))
+    assert_close(jax.jit(jax.vmap(function, axes))(*stacked), looped, "float16")
+
+
+def test_grad_of_nested_vmap_over_scale_and_offset(float32_inputs):
+    def run(attention):
+        def one(scale, offset, *inputs):
+            return attention(*inputs, scale=scale, query_offset=offset)
+
+        over_offsets = jax.vmap(one, (None, 0, None, None, None))
+        both = jax.vmap(over_offsets, (0, None, None, None, None))
+        return jax.grad(loss_of(both), argnums=(0, 2, 3, 4))(
+            jnp.array([0.5, -1.0, 0.0]), jnp.array([0, 3]), *float32_inputs
+        )
+
+    assert_close(run(fused), run(plain), "float32")
+
+
+def test_vmap_over_nothing(inputs):
+    queries = np.zeros((0, *inputs[0].shape), inputs[0].dtype)
+    assert jax.vmap(fused, (0, None, None))(queries, *inputs[1:]).shape == queries.shape
+
+
+DERIVATIVES = {
+    "jvp": lambda f: lambda *x: jax.jvp(f, x, tuple(map(jnp.cos, x))),
+    "jacfwd": lambda f: jax.jacfwd(f, argnums=1),
+    "jacrev": lambda f: jax.jacrev(f, argnums=(0, 1, 2)),
+    "forward over reverse": lambda f: jax.hessian(loss_of(f), argnums=(0, 2)),
+    "reverse over reverse": lambda f: jax.grad(lambda *x: (gradients_of(f)(*x)[1] ** 2).sum()),
+    "reverse over forward": lambda f: jax.jacrev(jax.jacfwd(loss_of(f), argnums=1)),
+    "transposed vjp": lambda f: lambda *x: jax.linear_transpose(jax.vjp(f, *x)[1], x[0])(x),
+}
+
+
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives(float32_inputs, name):
+    got, want = (jax.jit(DERIVATIVES[name](f))(*float32_inputs) for f in (fused, plain))
+    assert_close(got, want, "float32")
+
+
+def test_jvp_in_chunks(float32_inputs, monkeypatch):
+    monkeypatch.setattr(_reference, "_CHUNK_LOGITS", 1)
+    inputs = Case.draw(2, 150, 170, dtype="float32").inputs
+    options = {"query_seq_lengths": np.array([140, 70]), "local_window_size": 50}
+    got, want = (
+        jax.jit(DERIVATIVES["jvp"](functools.partial(f, **options)))(*inputs) for f in (fused, plain)
+    )
+    assert_close(got, want, "float32")
+
+
+def test_jvp_holds_no_whole_score_matrix(float32_inputs):
+    array = jax.ShapeDtypeStruct((1, 2**15, 2, 16), jnp.float32)
+    compiled = jax.jit(DERIVATIVES["jvp"](fused)).lower(array, array, array).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**30 * 2 * 4 / 16
+
+
+def test_remat_policy_spares_the_second_forward(inputs):
+    def step(policy):
+        return jax.value_and_grad(jax.checkpoint(loss_of(fused), policy=policy), argnums=(0, 1, 2))
+
+    def forward_calls(policy):
+        return str(jax.make_jaxpr(step(policy))(*inputs)).count("jax_attn_forward")
+
+    saving = jax.checkpoint_policies.save_only_these_names("jax_attn_residuals")
+    assert (forward_calls(saving), forward_calls(None)) == (1, 2)
+    assert_close(step(saving)(*inputs)[1], gradients_of(fused)(*inputs), "float16")
+
+
+def test_disable_jit(inputs):
+    with jax.disable_jit():
+        eager = gradients_of(fused)(*inputs)
+    assert_close(eager, jax.jit(gradients_of(fused))(*inputs), "float16")
+
+
+def test_x64(float32_inputs):
+    def attention(f):
+        lengths = jnp.array([2**40, 3])
+        return functools.partial(f, key_value_seq_lengths=lengths, scale=jnp.float64(0.3))
+
+    with jax.enable_x64():
+        got, want = (gradients_of(attention(f))(*float32_inputs) for f in (fused, plain))
+    assert_close(got, want, "float32")
+
+
+def cpu_mesh(axis_type):
+    return jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+
+
+def test_shard_map_sums_the_gradients_of_replicated_keys():
+    inputs = Case.draw(2, 9, 9, 4, 1, 8, dtype="float32").inputs
+
+    def twice(attention, query, key, value):
+        return jax.lax.scan(lambda x, _: (attention(x, key, value), None), query, length=2)[0]
+
+    sharded = jax.shard_map(
+        functools.partial(twice, fused),
+        mesh=cpu_mesh(AxisType.Auto),
+        in_specs=(P("x", None, "y"), P("x"), P("x")),
+        out_specs=P("x", None, "y"),
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        got = jax.jit(gradients_of(sharded))(*inputs)
+        assert_close(got, gradients_of(functools.partial(twice, plain))(*inputs), "float32")
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [P("x", None, "y"), P(None, "x", None, "y")], ids=str)
+def test_sharded_inputs_give_the_right_answer(axis_type, spec):
+    inputs = [normal(seed, (2, 8, 4, 8), "float32") for seed in range(3)]
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = gradients_of(plain)(*inputs)
+    mesh = cpu_mesh(axis_type)
+    with jax.set_mesh(mesh):
+        got = jax.jit(gradients_of(fused))(*jax.device_put(inputs, NamedSharding(mesh, spec)))
+    assert_close(got, expected, "float32")

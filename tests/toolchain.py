@@ -1,0 +1,21 @@
+"""Finds compilers. A missing one skips a test, except in CI, where it fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def unavailable(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def require_program(name):
+    return shutil.which(name) or unavailable(name)
+
+
+def cxx():
+    return [require_program(os.environ.get("CXX", "c++")), "-std=c++20", f"-I{ROOT / 'cpp'}"]
