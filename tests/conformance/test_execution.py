@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_attn
 from tests.cases import Case, assert_close
@@ -37,6 +38,7 @@ def test_repeated_runs_from_two_threads(backend):
             assert_close(result, expected[index])
 
 
+@pytest.mark.launches_nothing
 def test_memory_is_linear_in_the_length(backend):
     def temporary_bytes(tokens):
         array = jax.ShapeDtypeStruct((1, tokens, 4, 128), jnp.bfloat16)

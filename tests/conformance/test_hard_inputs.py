@@ -148,6 +148,7 @@ def test_hostile_windows(backend, window):
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads"), [(0, 5, 5, 2), (2, 0, 5, 2), (2, 5, 0, 2), (2, 5, 5, 0)]
 )
+@pytest.mark.launches_nothing
 def test_empty_axes(backend, batch, queries, keys, heads):
     case = Case.draw(batch, queries, keys, heads, 1, is_causal=True)
     out, lse, *gradients = case.run()
@@ -159,6 +160,7 @@ def test_empty_axes(backend, batch, queries, keys, heads):
 
 
 @pytest.mark.parametrize(("batch", "heads"), [(66_000, 1), (1_100, 60)])
+@pytest.mark.large
 def test_more_sequences_than_a_grid_axis_holds(backend, batch, heads):
     assert_right(Case.draw(batch, 2, 3, heads, head_size=8))
 
@@ -172,6 +174,7 @@ def ending_with(last, batch):
     return jax.jit(lambda x: jnp.pad(x, ((batch - 1, 0), (0, 0), (0, 0), (0, 0))))(last)
 
 
+@pytest.mark.large
 def test_keys_past_32_bits(backend):
     query, key = normal(0, (1, 1, 8, 128), "bfloat16"), normal(1, (1, 2048, 8, 128), "bfloat16")
     queries, keys = ending_with(query, 1025), ending_with(key, 1025)
@@ -182,6 +185,7 @@ def test_keys_past_32_bits(backend):
         assert_close(last, gradients_of_sum(query, key, key))
 
 
+@pytest.mark.large
 def test_workspace_past_32_bits(backend):
     if not backend.is_gpu:
         pytest.skip("only the GPU pads its workspace")
@@ -190,6 +194,7 @@ def test_workspace_past_32_bits(backend):
     assert_close([x[-1:] for x in last], gradients_of_sum(*case.inputs))
 
 
+@pytest.mark.large
 def test_256k_tokens_train(backend):
     if not backend.is_gpu:
         pytest.skip("takes a GPU's speed")

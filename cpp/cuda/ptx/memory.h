@@ -36,11 +36,6 @@ JAX_ATTN_DEVICE T load_shared(const T* address) {
   return *address;
 }
 
-template <class T>
-JAX_ATTN_DEVICE void store_shared(T* address, T value) {
-  *address = value;
-}
-
 JAX_ATTN_DEVICE int fetch_add(int* address, int value) { return atomicAdd(address, value); }
 
 JAX_ATTN_DEVICE void reduce_add(float2* address, float2 value) {

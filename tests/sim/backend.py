@@ -1,0 +1,52 @@
+"""Sends the CPU platform's calls to the CUDA back end, running in the simulator."""
+
+import contextlib
+import ctypes
+import functools
+from unittest import mock
+
+import jax
+
+from jax_attn import _backends
+from tests.sim.build import build
+
+
+@functools.cache
+def library():
+    loaded = ctypes.CDLL(str(build()))
+    loaded.configure.argtypes = [ctypes.c_uint32, ctypes.c_bool, ctypes.c_int, ctypes.c_int]
+    loaded.run_faulty_kernel.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 3]
+    loaded.run_faulty_kernel.restype = ctypes.c_char_p
+    for operation in ("forward", "backward"):
+        handler = jax.ffi.pycapsule(getattr(loaded, f"simulated_{operation}"))
+        jax.ffi.register_ffi_target(f"simulated_{operation}_v1", handler, platform="cpu")
+    return loaded
+
+
+class _SimulatedCuda(_backends.CudaBackend):
+    target_prefix = "simulated"
+
+    def is_built(self):
+        return True
+
+    def local_compute_capabilities(self):
+        return {"9.0"}
+
+
+def configure(seed=0, *, copies_land_late=True, multiprocessors=3, compute_capability=90):
+    library().configure(seed, copies_land_late, multiprocessors, compute_capability)
+
+
+@contextlib.contextmanager
+def simulated_gpu(seed=0, **settings):
+    configure(seed, **settings)
+    # Programs lowered for one CPU back end must not be found again under the other.
+    jax.clear_caches()
+    try:
+        with (
+            mock.patch.dict(_backends.BACKENDS, cpu=_SimulatedCuda()),
+            jax.default_device(jax.devices("cpu")[0]),
+        ):
+            yield
+    finally:
+        jax.clear_caches()

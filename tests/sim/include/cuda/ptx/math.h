@@ -1,0 +1,62 @@
+// The model of cpp/cuda/ptx/math.h. The approximate instructions are correctly rounded here.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/element.h"
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::sim {
+
+// The NaN that stands in an accumulator while wgmma owns it. Arithmetic passes its payload on.
+inline constexpr uint32_t kUnfinishedBits = 0x7fd5a5a5;
+
+[[noreturn]] void report_unfinished_value();
+
+inline float finished(float x) {
+  if ((__builtin_bit_cast(uint32_t, x) << 1) == kUnfinishedBits << 1) report_unfinished_value();
+  return x;
+}
+
+inline float flush_to_zero(float x) {
+  return __builtin_fabsf(x) < FLT_MIN ? __builtin_copysignf(0.0f, x) : x;
+}
+
+inline uint32_t round_to_bfloat16(float x) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace jax_attn::sim
+
+namespace jax_attn::ptx {
+
+inline float exp2(float x) { return sim::flush_to_zero(__builtin_exp2f(sim::finished(x))); }
+inline float log2(float x) { return __builtin_log2f(sim::flush_to_zero(x)); }
+inline float reciprocal(float x) { return sim::flush_to_zero(1.0f / sim::flush_to_zero(x)); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+inline float max(float a, float b) {
+  return sim::finished(a) != a || sim::finished(b) > a ? b : a;
+}
+
+template <class Element>
+uint32_t pack(float low, float high) {
+  const auto round = [](float x) -> uint32_t {
+    if constexpr (std::is_same_v<Element, BFloat16>) return sim::round_to_bfloat16(x);
+    return __builtin_bit_cast(uint16_t, static_cast<_Float16>(x));
+  };
+  return round(sim::finished(low)) | round(sim::finished(high)) << 16;
+}
+
+template <class Element>
+float widen(uint16_t bits) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    return __builtin_bit_cast(float, uint32_t{bits} << 16);
+  }
+  return __builtin_bit_cast(_Float16, bits);
+}
+
+}  // namespace jax_attn::ptx

@@ -1,0 +1,45 @@
+// The model of cpp/cuda/ptx/thread.h; see machine/collectives.cc.
+#pragma once
+
+#include <vector_types.h>
+
+#include <cstdint>
+
+#define JAX_ATTN_DEVICE inline
+
+namespace jax_attn::sim {
+uint32_t shuffle_xor(uint32_t bits, int lane_mask);
+void set_registers(int count, bool grow);
+}  // namespace jax_attn::sim
+
+namespace jax_attn::ptx {
+
+// Constant for a fiber, which lets the compiler keep them out of loops.
+[[gnu::const]] int thread_index();
+[[gnu::const]] int block_index();
+[[gnu::const]] int block_count();
+
+template <class T>
+T shuffle_xor(T value, int lane_mask) {
+  return __builtin_bit_cast(T, sim::shuffle_xor(__builtin_bit_cast(uint32_t, value), lane_mask));
+}
+
+int uniform(int value);
+bool any_lane(bool predicate);
+bool elect_one();
+void sync_warp();
+void sync_block();
+void named_barrier_sync(int id, int threads);
+void named_barrier_arrive(int id, int threads);
+
+template <int kRegisters>
+void grow_registers() {
+  sim::set_registers(kRegisters, true);
+}
+
+template <int kRegisters>
+void shrink_registers() {
+  sim::set_registers(kRegisters, false);
+}
+
+}  // namespace jax_attn::ptx

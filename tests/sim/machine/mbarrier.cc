@@ -1,0 +1,110 @@
+// Phases, arrival counts and transaction counts.
+#include "machine/mbarrier.h"
+
+#include <cstring>
+
+#include "machine/memory.h"
+
+namespace jax_attn::sim {
+namespace {
+
+constexpr int kMaxCount = (1 << 20) - 1;
+
+uint32_t offset_of(const ptx::Mbarrier& barrier) {
+  return shared_offset("an mbarrier", ptx::shared_address(&barrier), sizeof barrier, sizeof barrier);
+}
+
+MbarrierState& state_of(const ptx::Mbarrier& barrier) {
+  const uint32_t offset = offset_of(barrier);
+  const auto found = this_block().mbarriers.find(offset);
+  if (found == this_block().mbarriers.end()) {
+    fail("the mbarrier at shared byte ", offset, " is not initialised");
+  }
+  touch_shared("the use of an mbarrier", offset, sizeof barrier, false);
+  return found->second;
+}
+
+void complete_phase_if_due(const Block& block, MbarrierState& state) {
+  if (state.pending_arrivals != 0 || state.pending_bytes != 0) return;
+  if (state.bytes_in_flight != 0) {
+    fail("wrong byte count in block ", block.index, ": the mbarrier at shared byte ", state.offset,
+         " completes a phase with ", state.bytes_in_flight, " bytes still in flight");
+  }
+  state.gathering.epochs[state.agent] = ++state.phase;
+  state.completed = state.gathering;
+  state.pending_arrivals = state.arrivals;
+  state.is_awaited = false;
+}
+
+void arrive(MbarrierState& state) {
+  if (state.pending_arrivals-- == 0) {
+    fail("one arrival too many at the mbarrier at shared byte ", state.offset);
+  }
+  this_warp().release_to(state.gathering);
+  complete_phase_if_due(this_block(), state);
+}
+
+}  // namespace
+
+void start_copy(const char* what, uint32_t offset, int bytes, int swizzle_bytes,
+                ptx::Mbarrier& barrier, std::function<void()> write) {
+  Block& block = this_block();
+  MbarrierState& state = state_of(barrier);
+  block.races.write({what, this_warp().clock, {state.agent, state.phase + 1}}, offset, bytes,
+                    {.swizzle_bytes = uint16_t(swizzle_bytes)});
+  std::memset(block.shared.data() + offset, kNanByte, bytes);
+  state.bytes_in_flight += bytes;
+  block.copies.push_back({&state, bytes, std::move(write)});
+}
+
+void land(const Block& block, const Copy& copy) {
+  copy.write();
+  copy.barrier->pending_bytes -= copy.bytes;
+  copy.barrier->bytes_in_flight -= copy.bytes;
+  complete_phase_if_due(block, *copy.barrier);
+}
+
+}  // namespace jax_attn::sim
+
+namespace jax_attn::ptx {
+
+using namespace sim;
+
+void mbarrier_init(Mbarrier& barrier, int arrivals) {
+  auto& barriers = this_block().mbarriers;
+  const uint32_t offset = offset_of(barrier);
+  const uint32_t agent = kMaxWarps + barriers.size();
+  if (arrivals < 1 || arrivals > kMaxCount) fail("an mbarrier cannot count ", arrivals, " arrivals");
+  if (barriers.contains(offset)) fail("initialising an mbarrier again is not modelled");
+  if (agent == kMaxAgents) fail("more than ", barriers.size(), " mbarriers are not modelled");
+  touch_shared("mbarrier.init", offset, sizeof barrier, true);
+  MbarrierState& state = barriers[offset];
+  state.offset = offset;
+  state.agent = agent;
+  state.arrivals = state.pending_arrivals = arrivals;
+}
+
+void mbarrier_arrive(Mbarrier& barrier) { arrive(state_of(barrier)); }
+
+void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes) {
+  MbarrierState& state = state_of(barrier);
+  state.pending_bytes += bytes;
+  if (bytes < 0 || state.pending_bytes > kMaxCount) fail("an mbarrier cannot count ", bytes, " bytes");
+  arrive(state);
+}
+
+void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
+  MbarrierState& state = state_of(barrier);
+  const auto is_over = [&] { return state.phase % 2 != parity; };
+  if (!is_over()) state.is_awaited = true;
+  wait_until(is_over, [&] {
+    const bool only_bytes = state.pending_arrivals == 0;
+    return text("phase ", state.phase, " of the mbarrier at shared byte ", state.offset,
+                ", which lacks ", state.pending_arrivals, " arrivals and ", state.pending_bytes,
+                " bytes", only_bytes ? ": wrong byte count" : "");
+  });
+  Clock& clock = this_warp().clock;
+  if (!clock.knows({state.agent, state.phase})) clock.merge(state.completed);
+}
+
+}  // namespace jax_attn::ptx

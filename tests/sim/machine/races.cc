@@ -1,0 +1,59 @@
+#include "machine/races.h"
+
+#include "machine/state.h"
+
+namespace jax_attn::sim {
+
+template <class Visit>
+void RaceDetector::for_each_chunk(uint32_t offset, uint32_t bytes, Visit visit) {
+  const uint32_t end = offset + bytes;
+  for (uint32_t start = offset - offset % kChunkBytes; start < end; start += kChunkBytes) {
+    const uint32_t first = (std::max(offset, start) - start) / kWordBytes;
+    const uint32_t last = (std::min(end, start + kChunkBytes) - start - 1) / kWordBytes;
+    visit(chunks_[start / kChunkBytes], (2u << last) - (1u << first), start);
+  }
+}
+
+void RaceDetector::require_after_writes(const Access& access, const Chunk& chunk, uint32_t words,
+                                        uint32_t offset) {
+  for (int word = 0; word < kChunkWords; ++word) {
+    const Stamp write = chunk.writes[word];
+    if (access.clock.knows(write) || !(words >> word & 1)) continue;
+    if (write.agent < kMaxWarps) {
+      fail("race at shared byte ", offset, ": ", access.what, " is not ordered with a store by warp ",
+           write.agent);
+    }
+    fail("race at shared byte ", offset, ": ", access.what,
+         " is not ordered with a copy to it; either the wait for that copy is missing, or the "
+         "buffer was released early");
+  }
+}
+
+void RaceDetector::read(const Access& access, uint32_t offset, uint32_t bytes) {
+  for_each_chunk(offset, bytes, [&](Chunk& chunk, uint32_t words, uint32_t start) {
+    require_after_writes(access, chunk, words, start);
+    Read& read = chunk.reads[access.stamp.agent];
+    read.words = read.epoch == access.stamp.epoch ? read.words | words : words;
+    read.epoch = access.stamp.epoch;
+  });
+}
+
+void RaceDetector::write(const Access& access, uint32_t offset, uint32_t bytes,
+                         Provenance provenance) {
+  for_each_chunk(offset, bytes, [&](Chunk& chunk, uint32_t words, uint32_t start) {
+    require_after_writes(access, chunk, words, start);
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
+      const Read read = chunk.reads[warp];
+      if (read.epoch > access.clock.epochs[warp] && (read.words & words)) {
+        fail("race at shared byte ", start, ": ", access.what, " is not ordered with a read by warp ",
+             warp, "; either the buffer was released early, or a wait is missing");
+      }
+    }
+    for (int word = 0; word < kChunkWords; ++word) {
+      if (words >> word & 1) chunk.writes[word] = access.stamp;
+    }
+    chunk.provenance = provenance;
+  });
+}
+
+}  // namespace jax_attn::sim

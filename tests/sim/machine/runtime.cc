@@ -1,0 +1,93 @@
+// The runtime calls that the launchers make.
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstring>
+#include <map>
+
+#include "machine/device.h"
+#include "machine/scheduler.h"
+#include "machine/state.h"
+
+using namespace jax_attn::sim;
+
+namespace {
+
+std::string last_report;
+std::map<void (*)(), size_t> allowed_shared_bytes;
+
+cudaError_t failure(cudaError_t status, const std::string& report) {
+  last_report = report;
+  return status;
+}
+
+}  // namespace
+
+const char* cudaGetErrorName(cudaError_t status) {
+  return status == cudaErrorInvalidValue ? "cudaErrorInvalidValue" : "cudaErrorLaunchFailure";
+}
+
+const char* cudaGetErrorString(cudaError_t) { return last_report.c_str(); }
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  const Settings& settings = device.settings;
+  const std::map<cudaDeviceAttr, int> attributes{
+      {cudaDevAttrComputeCapabilityMajor, settings.compute_capability / 10},
+      {cudaDevAttrComputeCapabilityMinor, settings.compute_capability % 10},
+      {cudaDevAttrMultiProcessorCount, settings.multiprocessors},
+      {cudaDevAttrL2CacheSize, settings.l2_bytes}};
+  *value = attributes.at(which);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t) {
+  const auto* const first = static_cast<std::byte*>(data);
+  for (const Allocation& allocation : device.allocations) {
+    if (allocation.writable && allocation.data <= first &&
+        first + bytes <= allocation.data + allocation.bytes) {
+      std::memset(data, value, bytes);
+      return cudaSuccess;
+    }
+  }
+  return failure(cudaErrorInvalidValue, text("a memset of ", bytes, " bytes is out of bounds"));
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
+                                             cudaGetDriverEntryPointFlags,
+                                             cudaDriverEntryPointQueryResult* found) {
+  const bool known = std::string_view(name) == "cuTensorMapEncodeTiled";
+  *function = known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr;
+  *found = known ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  return cudaSuccess;
+}
+
+namespace jax_attn::sim {
+
+cudaError_t allow_shared_bytes(void (*kernel)(), int bytes) {
+  if (bytes < 0 || bytes > int{kMaxSharedBytes}) {
+    return failure(cudaErrorInvalidValue, text("no block has ", bytes, " bytes of shared memory"));
+  }
+  allowed_shared_bytes[kernel] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
+  constexpr size_t kMaxParamsBytes = 32764;
+  const unsigned threads = config.blockDim.x, blocks = config.gridDim.x;
+  if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads % kLanes != 0 ||
+      threads > kMaxWarps * kLanes) {
+    return failure(cudaErrorInvalidValue,
+                   text(blocks, " blocks of ", threads, " threads are invalid or not modelled"));
+  }
+  if (config.dynamicSmemBytes > allowed_shared_bytes[call.kernel]) {
+    return failure(cudaErrorInvalidValue, "the launch has more shared memory than was allowed");
+  }
+  if (call.params_bytes > kMaxParamsBytes) {
+    return failure(cudaErrorInvalidValue, "the parameters are too large");
+  }
+  ++device.launches;
+  const std::optional<std::string> report = run_grid(config, call);
+  return report ? failure(cudaErrorLaunchFailure, *report) : cudaSuccess;
+}
+
+}  // namespace jax_attn::sim

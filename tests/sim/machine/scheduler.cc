@@ -1,0 +1,187 @@
+#include "machine/scheduler.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "machine/device.h"
+#include "machine/mbarrier.h"
+#include "machine/state.h"
+
+namespace jax_attn::sim {
+namespace {
+
+struct Fault {
+  std::string report;
+};
+
+const KernelCall* current_call;
+std::optional<Fault> fault_in_fiber;
+
+// Stacks are kept from launch to launch.
+Fiber& pooled_fiber(size_t index) {
+  static std::deque<Fiber> fibers;
+  while (fibers.size() <= index) fibers.emplace_back();
+  return fibers[index];
+}
+
+// A fiber serves the same thread of one block after another.
+[[noreturn]] void run_threads() {
+  while (true) {
+    const KernelCall call = *current_call;  // on this stack, where the hooks allow its use
+    call.invoke(call);
+    Thread& thread = this_thread();
+    if (thread.products_issued != this_warp().products_retired) {
+      fail("the thread exits while a wgmma is unfinished; a wait is missing");
+    }
+    thread.exited = true;
+    --this_block().live_threads;
+    thread.fiber->suspend();
+  }
+}
+
+class Scheduler {
+ public:
+  explicit Scheduler(const cudaLaunchConfig_t& config)
+      : config_(config),
+        random_(device.settings.seed * 7919 + device.launches),
+        resident_(std::min<size_t>(device.settings.multiprocessors, config.gridDim.x)),
+        order_(resident_.size() * config.blockDim.x / kLanes) {
+    std::iota(order_.begin(), order_.end(), 0);
+    for (size_t i = 0; i < order_.size() * kLanes; ++i) pooled_fiber(i).restart(run_threads);
+  }
+
+  void run() {
+    while (replace_finished_blocks()) {
+      if (!run_some_warp() && !land_a_copy(/*awaited_first=*/true)) report_deadlock();
+      if (!device.settings.copies_land_late && one_in(2)) land_a_copy(/*awaited_first=*/false);
+    }
+  }
+
+ private:
+  bool one_in(uint32_t count) { return random_() % count == 0; }
+
+  // Returns whether any block is still resident.
+  bool replace_finished_blocks() {
+    bool any = false;
+    for (size_t slot = 0; slot < resident_.size(); ++slot) {
+      std::unique_ptr<Block>& block = resident_[slot];
+      if (block && block->live_threads == 0) {
+        if (!block->copies.empty()) fail("block ", block->index, " exits with a copy in flight");
+        block.reset();
+      }
+      if (!block && next_block_ < config_.gridDim.x) {
+        const int threads = config_.blockDim.x;
+        block = std::make_unique<Block>(next_block_++, threads, config_.dynamicSmemBytes);
+        for (int i = 0; i < threads; ++i) block->thread(i).fiber = &pooled_fiber(slot * threads + i);
+      }
+      any |= block != nullptr;
+    }
+    return any;
+  }
+
+  // Warps have priorities that change only now and then. So some run as far ahead as the barriers
+  // let them while others starve, which an even rotation would never show.
+  bool run_some_warp() {
+    if (one_in(256)) std::shuffle(order_.begin(), order_.end(), random_);
+    const size_t warps = config_.blockDim.x / kLanes;
+    return std::any_of(order_.begin(), order_.end(), [&](int id) {
+      Block* const block = resident_[id / warps].get();
+      return block && run_lanes(block->warps[id % warps]);
+    });
+  }
+
+  bool run_lanes(Warp& warp) {
+    bool ran = false;
+    for (Thread& thread : warp.threads) {
+      if (thread.exited || (thread.wait && !thread.wait->is_over())) continue;
+      thread.wait = nullptr;
+      running.thread = &thread;
+      thread.fiber->resume();
+      running.thread = nullptr;
+      if (fault_in_fiber) throw *fault_in_fiber;
+      ran = true;
+    }
+    return ran;
+  }
+
+  bool land_a_copy(bool awaited_first) {
+    std::vector<std::pair<Block*, size_t>> all, awaited;
+    for (const auto& block : resident_) {
+      for (size_t i = 0; block && i < block->copies.size(); ++i) {
+        all.emplace_back(block.get(), i);
+        if (block->copies[i].barrier->is_awaited) awaited.emplace_back(block.get(), i);
+      }
+    }
+    if (all.empty()) return false;
+    const auto& candidates = awaited_first && !awaited.empty() ? awaited : all;
+    const auto [block, index] = candidates[random_() % candidates.size()];
+    const Copy copy = std::move(block->copies[index]);
+    block->copies.erase(block->copies.begin() + index);
+    land(*block, copy);
+    return true;
+  }
+
+  [[noreturn]] void report_deadlock() const {
+    const Block& block = **std::find_if(resident_.begin(), resident_.end(),
+                                        [](const auto& block) { return block != nullptr; });
+    std::string report = text("deadlock in block ", block.index);
+    for (const Warp& warp : block.warps) {
+      const auto waiting = std::find_if(std::begin(warp.threads), std::end(warp.threads),
+                                        [](const Thread& thread) { return !thread.exited; });
+      if (waiting == std::end(warp.threads)) continue;
+      report += text("\n  warp ", warp.index, " waits for ", waiting->wait->describe());
+    }
+    fail_with(report);
+  }
+
+  const cudaLaunchConfig_t& config_;
+  std::mt19937 random_;
+  std::vector<std::unique_ptr<Block>> resident_;
+  std::vector<int> order_;
+  unsigned next_block_ = 0;
+};
+
+}  // namespace
+
+Block::Block(int index, int threads, uint32_t shared_bytes)
+    : index(index),
+      live_threads(threads),
+      warps(threads / kLanes),
+      shared(shared_bytes, std::byte{kNanByte}),
+      races(shared_bytes) {
+  for (int i = 0; i < threads; ++i) {
+    thread(i).index = i;
+    thread(i).warp = &warps[i / kLanes];
+  }
+  for (Warp& warp : warps) {
+    warp.index = &warp - warps.data();
+    warp.block = this;
+    warp.registers = std::min(kRegisterFile / threads, 255) / 8 * 8;
+    warp.tick();
+  }
+}
+
+void fail_with(const std::string& report) {
+  Thread* const thread = running.thread;
+  if (!thread) throw Fault{report};
+  // No exception can leave the hooks on plain accesses, so the fiber is abandoned instead.
+  fault_in_fiber = Fault{text("block ", this_block().index, ", warp ", this_warp().index, ", lane ",
+                              thread->lane(), ": ", report)};
+  thread->fiber->suspend();
+  __builtin_unreachable();
+}
+
+std::optional<std::string> run_grid(const cudaLaunchConfig_t& config, const KernelCall& call) {
+  current_call = &call;
+  fault_in_fiber.reset();
+  running = {nullptr, static_cast<int>(config.gridDim.x), call.params, call.params_bytes};
+  try {
+    Scheduler(config).run();
+    return std::nullopt;
+  } catch (const Fault& fault) {
+    return fault.report;
+  }
+}
+
+}  // namespace jax_attn::sim

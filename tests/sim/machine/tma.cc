@@ -1,0 +1,120 @@
+// Tensor maps, and copies from global to shared memory.
+#include "cuda/ptx/tma.h"
+
+#include <array>
+#include <cstring>
+
+#include "machine/mbarrier.h"
+#include "machine/memory.h"
+#include "machine/swizzle.h"
+
+namespace jax_attn::sim {
+namespace {
+
+constexpr int kRank = 4;
+constexpr int kElementBytes = 2;
+constexpr uint64_t kEncoded = 0x70616d726f736e65;
+
+struct TensorMap {
+  uint64_t mark;
+  const std::byte* data;
+  int64_t sizes[kRank];
+  int64_t strides[kRank];  // in bytes
+  int32_t box[kRank];
+};
+static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
+
+using Coordinates = std::array<int64_t, kRank>;
+
+TensorMap decode(const CUtensorMap& opaque) {
+  TensorMap map;
+  std::memcpy(&map, &opaque, sizeof map);
+  if (map.mark != kEncoded) fail("a tensor map was never encoded");
+  return map;
+}
+
+// Calls `visit(index of the row in the box, its first element, the first and the end of those in
+// bounds)` for each row that has any.
+template <class Visit>
+void for_each_row_in_bounds(const TensorMap& map, Coordinates corner, Visit visit) {
+  const int64_t first = std::max<int64_t>(-corner[0], 0);
+  const int64_t end = std::min<int64_t>(map.sizes[0] - corner[0], map.box[0]);
+  for (int row = 0; first < end && row < map.box[1] * map.box[2] * map.box[3]; ++row) {
+    int64_t offset = corner[0] * kElementBytes;
+    bool inside = true;
+    for (int axis = 1, rest = row; axis < kRank; rest /= map.box[axis++]) {
+      const int64_t position = corner[axis] + rest % map.box[axis];
+      inside &= 0 <= position && position < map.sizes[axis];
+      offset += position * map.strides[axis];
+    }
+    if (inside) visit(row, map.data + offset, first, end);
+  }
+}
+
+}  // namespace
+}  // namespace jax_attn::sim
+
+using namespace jax_attn::sim;
+
+// Rejects what the driver's documentation does, and what is not modelled.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint32_t rank,
+                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* element_strides,
+                                CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion,
+                                CUtensorMapFloatOOBfill) {
+  if (rank != kRank) return CUDA_ERROR_INVALID_VALUE;
+  TensorMap map{kEncoded, static_cast<const std::byte*>(data), {}, {kElementBytes}, {}};
+  bool valid = reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0 &&
+               box[0] * kElementBytes == kSwizzleSpan;
+  for (int axis = 0; axis < kRank; ++axis) {
+    valid &= 0 < sizes[axis] && sizes[axis] <= uint64_t{1} << 32;
+    valid &= 0 < box[axis] && box[axis] <= 256 && element_strides[axis] == 1;
+    map.sizes[axis] = sizes[axis];
+    map.box[axis] = box[axis];
+    if (axis == 0) continue;
+    valid &= strides[axis - 1] % kChunkBytes == 0 && strides[axis - 1] < uint64_t{1} << 40;
+    map.strides[axis] = strides[axis - 1];
+  }
+  std::memcpy(opaque, &map, sizeof map);
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+namespace jax_attn::ptx {
+
+void prefetch_tensor_map(const CUtensorMap& map) { decode(map); }
+void tma_prefetch(const CUtensorMap& map, int, int, int, int) { decode(map); }
+
+void tma_load(uint32_t destination, const CUtensorMap& opaque, int x, int y, int z, int w,
+              Mbarrier& barrier) {
+  const char* const what = "a tensor copy";
+  const TensorMap map = decode(opaque);
+  const Coordinates corner{x, y, z, w};
+  const int bytes = kSwizzleSpan * map.box[1] * map.box[2] * map.box[3];
+  const uint32_t offset = shared_offset(what, destination, bytes, kSwizzlePeriod);
+  if (x * kElementBytes % kChunkBytes != 0) fail(what, " starts at the misaligned column ", x);
+  for_each_row_in_bounds(map, corner, [&](int, const std::byte* row, int first, int end) {
+    check_global(what, row + first * kElementBytes, (end - first) * kElementBytes, false);
+  });
+
+  std::byte* const target = this_block().shared.data() + offset;
+  start_copy(what, offset, bytes, kSwizzleSpan, barrier, [=] {
+    std::memset(target, 0, bytes);
+    for_each_row_in_bounds(map, corner, [&](int index, const std::byte* row, int first, int end) {
+      for (int byte = first * kElementBytes; byte < end * kElementBytes; byte += kChunkBytes) {
+        std::memcpy(target + swizzle(index * kSwizzleSpan + byte), row + byte,
+                    std::min<int>(kChunkBytes, end * kElementBytes - byte));
+      }
+    });
+  });
+}
+
+void bulk_load(uint32_t destination, const void* source, int bytes, Mbarrier& barrier) {
+  const char* const what = "a bulk copy";
+  if ((reinterpret_cast<uintptr_t>(source) | bytes) % kChunkBytes != 0) fail(what, " is misaligned");
+  check_global(what, source, bytes, false);
+  const uint32_t offset = shared_offset(what, destination, bytes, kChunkBytes);
+  std::byte* const target = this_block().shared.data() + offset;
+  start_copy(what, offset, bytes, 0, barrier, [=] { std::memcpy(target, source, bytes); });
+}
+
+}  // namespace jax_attn::ptx

@@ -1,0 +1,244 @@
+// Warpgroup matrix products. Each runs as late as it may: in the wait that covers it. Until then
+// its accumulator registers hold a marked NaN.
+#include <bit>
+#include <cstring>
+
+#include "cuda/ptx/math.h"
+#include "machine/memory.h"
+#include "machine/swizzle.h"
+
+namespace jax_attn::sim {
+namespace {
+
+constexpr int kWarpRows = 16;
+constexpr int kDepth = 16;
+constexpr int kMaxColumns = 256;
+constexpr int kChunkElements = 8;
+
+// One value for each of a warp's rows.
+using Column = float __attribute__((vector_size(kWarpRows * sizeof(float))));
+
+// The place in D of a lane's `i`-th register. For A, with two elements a register, it is that of
+// the `i`-th element.
+int row_of(int lane, int i) { return lane / 4 + 8 * (i / 2 % 2); }
+int column_of(int lane, int i) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
+void widen(const uint16_t* bits, bool is_bfloat16, float* values) {
+  if (is_bfloat16) {
+    for (int i = 0; i < kChunkElements; ++i) values[i] = ptx::widen<BFloat16>(bits[i]);
+  } else {
+    for (int i = 0; i < kChunkElements; ++i) values[i] = ptx::widen<Float16>(bits[i]);
+  }
+}
+
+struct Descriptor {
+  uint32_t start;
+  uint32_t leading_offset;
+  uint32_t stride_offset;
+  int swizzle_bytes;
+
+  explicit Descriptor(uint64_t bits) {
+    constexpr uint64_t kField = 0x3fff, kModelledBits = 0xc0003fff3fff3fff;
+    constexpr int kSwizzleBytes[] = {0, 128, 64, 32};
+    if (bits & ~kModelledBits) fail("a wgmma descriptor has a base offset or reserved bits");
+    start = (bits & kField) << 4;
+    leading_offset = (bits >> 16 & kField) << 4;
+    stride_offset = (bits >> 32 & kField) << 4;
+    swizzle_bytes = kSwizzleBytes[bits >> 62];
+  }
+};
+
+// A matrix in shared memory, with `size` rows of A or columns of B and 16 terms of the sum.
+class SharedOperand {
+ public:
+  SharedOperand(const Product& product, uint64_t descriptor, bool transposed, int first, int size)
+      : transposed_(transposed), size_(size) {
+    const Descriptor layout(descriptor);
+    if (layout.swizzle_bytes != kSwizzleSpan) reject_swizzle(layout);
+    // Eight rows of 128 bytes form an atom. A row runs along the sum, or across it if transposed.
+    const int rows = transposed ? kDepth : size, row_length = transposed ? size : kDepth;
+    for (int row = 0; row < rows; ++row) {
+      for (int element = 0; element < row_length; element += kChunkElements) {
+        const uint32_t r = transposed ? row : first + row, e = transposed ? first + element : element;
+        const uint32_t address = layout.start + r / 8 * layout.stride_offset + r % 8 * kSwizzleSpan +
+                                 e / 64 * layout.leading_offset + e % 64 * sizeof(uint16_t);
+        widen(read_chunk(product, swizzle(address)), product.instruction.is_bfloat16,
+              &values_[row * row_length + element]);
+      }
+    }
+  }
+
+  float at(int index, int term) const {
+    return values_[transposed_ ? term * size_ + index : index * kDepth + term];
+  }
+
+ private:
+  [[noreturn]] static void reject_swizzle(const Descriptor& layout) {
+    const uint32_t offset = shared_offset("wgmma", layout.start, kChunkBytes, kChunkBytes);
+    if (const int written = this_block().races.provenance(offset).swizzle_bytes) {
+      fail("wrong swizzle: wgmma reads with a span of ", layout.swizzle_bytes,
+           " bytes what TMA wrote with ", written);
+    }
+    fail("a wgmma swizzle of ", layout.swizzle_bytes, " bytes is not modelled");
+  }
+
+  // The data must have been there at issue, and must stay until now.
+  static const uint16_t* read_chunk(const Product& product, uint32_t address) {
+    Block& block = this_block();
+    const uint32_t offset = shared_offset("wgmma", address, kChunkBytes, kChunkBytes);
+    block.races.read({"wgmma", product.clock_at_issue, this_warp().now()}, offset, kChunkBytes);
+    if (const Provenance& write = block.races.provenance(offset); write.thread != write.kNoThread) {
+      const Thread& writer = block.thread(write.thread);
+      if (writer.proxy_fences.size() <= write.fences_before ||
+          !product.clock_at_issue.knows(
+              {uint32_t(writer.warp->index), writer.proxy_fences[write.fences_before]})) {
+        fail("wgmma reads shared byte ", offset, ", which warp ", writer.warp->index,
+             " stored without a proxy fence");
+      }
+    }
+    return reinterpret_cast<const uint16_t*>(block.shared.data() + offset);
+  }
+
+  bool transposed_;
+  int size_;
+  float values_[kMaxColumns * kDepth];
+};
+
+}  // namespace
+
+struct Product::Sums {
+  Column columns[kMaxColumns];
+  float* registers[kLanes];
+};
+
+namespace {
+
+void read_a_from_registers(const Product& product, Column (&a)[kDepth]) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto& pairs = product.a_at_issue[lane];
+    if (std::memcmp(pairs, product.a_registers[lane], sizeof pairs) != 0) {
+      fail("the A registers of an unfinished wgmma were changed; a wait is missing");
+    }
+    float values[kChunkElements];
+    widen(reinterpret_cast<const uint16_t*>(pairs), product.instruction.is_bfloat16, values);
+    for (int i = 0; i < kChunkElements; ++i) a[column_of(lane, i)][row_of(lane, i)] = values[i];
+  }
+}
+
+[[gnu::noinline]] void read_a_from_shared(const Product& product, Column (&a)[kDepth]) {
+  const SharedOperand operand(product, product.instruction.a, product.instruction.transpose_a,
+                              this_warp().index % kWarpgroupWarps * kWarpRows, kWarpRows);
+  for (int term = 0; term < kDepth; ++term) {
+    for (int row = 0; row < kWarpRows; ++row) a[term][row] = operand.at(row, term);
+  }
+}
+
+void multiply(const Product& product) {
+  const WgmmaInstruction& instruction = product.instruction;
+  Column a[kDepth];
+  (product.a_registers[0] ? read_a_from_registers : read_a_from_shared)(product, a);
+  const SharedOperand b(product, instruction.b, instruction.transpose_b, 0, instruction.columns);
+  for (int column = 0; column < instruction.columns; ++column) {
+    Column sum{};
+    for (int term = 0; term < kDepth; ++term) sum += a[term] * b.at(column, term);
+    Column& total = product.sums->columns[column];
+    total = instruction.accumulate ? total + sum : sum;
+  }
+}
+
+void return_registers(const Product& product) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float* const d = product.sums->registers[lane];
+    for (int i = 0; i < product.instruction.columns / 2; ++i) {
+      if (std::bit_cast<uint32_t>(d[i]) != kUnfinishedBits) {
+        fail("the accumulator of an unfinished wgmma was written; a wait is missing");
+      }
+      d[i] = product.sums->columns[column_of(lane, i)][row_of(lane, i)];
+    }
+  }
+}
+
+// By the first lane of its warp to reach the instruction.
+void open_product(const WgmmaInstruction& instruction, const float* d) {
+  Warp& warp = this_warp();
+  if (instruction.columns % 8 != 0 || instruction.columns > kMaxColumns) {
+    fail("there is no wgmma of ", instruction.columns, " columns");
+  }
+  std::shared_ptr<Product::Sums> sums;
+  for (const Product& earlier : warp.products) {
+    if (earlier.sums->registers[this_thread().lane()] == d) sums = earlier.sums;
+  }
+  Product& product = warp.products.emplace_back();
+  product.instruction = instruction;
+  product.group = this_thread().groups_committed;
+  product.clock_at_issue = warp.clock;
+  product.takes_registers = !sums;
+  product.sums = sums ? sums : std::make_shared<Product::Sums>();
+  warp.tick();
+}
+
+// No warp's share can finish before all four have issued theirs.
+void wait_for_warpgroup(int64_t products) {
+  const Warp* const first = &this_warp() - this_warp().index % kWarpgroupWarps;
+  if (this_block().warps.size() % kWarpgroupWarps != 0) fail("wgmma needs whole warpgroups");
+  wait_until(
+      [&] {
+        return std::all_of(first, first + kWarpgroupWarps,
+                           [&](const Warp& warp) { return warp.products_issued() >= products; });
+      },
+      [] { return text("the rest of its warpgroup to issue a wgmma"); });
+}
+
+}  // namespace
+
+void wgmma(const WgmmaInstruction& instruction, float* d, const uint32_t* a_registers) {
+  Thread& thread = this_thread();
+  Warp& warp = this_warp();
+  const int lane = thread.lane();
+  if (!thread.wgmma_fenced) fail("a wgmma has no wgmma.fence before it");
+  if (thread.products_issued == warp.products_issued()) open_product(instruction, d);
+  Product& product = warp.products[thread.products_issued++ - warp.products_retired];
+  if (product.instruction != instruction) fail("the lanes of a warp issue different wgmmas");
+
+  product.a_registers[lane] = a_registers;
+  if (a_registers) std::copy_n(a_registers, 4, product.a_at_issue[lane]);
+  if (!product.takes_registers) return;
+  product.sums->registers[lane] = d;
+  for (int i = 0; i < instruction.columns / 2; ++i) {
+    product.sums->columns[column_of(lane, i)][row_of(lane, i)] = d[i];
+    d[i] = std::bit_cast<float>(kUnfinishedBits);
+  }
+}
+
+void wgmma_wait(int pending) {
+  Warp& warp = this_warp();
+  this_thread().wgmma_fenced = false;
+  converge("wgmma.wait_group", [&] {
+    const int64_t first_pending_group = this_thread().groups_committed - pending;
+    while (!warp.products.empty() && warp.products.front().group < first_pending_group) {
+      wait_for_warpgroup(warp.products_retired + 1);
+      const Product& product = warp.products.front();
+      multiply(product);
+      if (product.sums.use_count() == 1) return_registers(product);
+      warp.products.pop_front();
+      ++warp.products_retired;
+    }
+  });
+}
+
+void report_unfinished_value() {
+  fail("the accumulator of an unfinished wgmma was read; a wait is missing");
+}
+
+}  // namespace jax_attn::sim
+
+namespace jax_attn::ptx {
+
+void wgmma_fence() {
+  sim::converge("wgmma.fence");
+  sim::this_thread().wgmma_fenced = true;
+}
+
+void wgmma_commit() { ++sim::this_thread().groups_committed; }
+
+}  // namespace jax_attn::ptx

@@ -1,0 +1,46 @@
+// What Python loads: the CUDA back end as CPU FFI targets, and the device's settings.
+#include "ffi/cuda_handler.h"
+#include "machine/device.h"
+
+using namespace jax_attn;
+using namespace jax_attn::ffi;
+
+namespace {
+
+template <auto run>
+xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
+                      uint32_t optional_operands, float scale, int32_t lower, int32_t upper) {
+  return report_errors([&] {
+    sim::DeviceCall call;
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const xla_ffi::AnyBuffer buffer = *operands.get<xla_ffi::AnyBuffer>(i);
+      call.add_input("operand " + std::to_string(i), buffer.untyped_data(), buffer.size_bytes());
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      const xla_ffi::AnyBuffer buffer = **results.get<xla_ffi::AnyBuffer>(i);
+      call.add_output("result " + std::to_string(i), buffer.untyped_data(), buffer.size_bytes());
+    }
+    run({operands, results, optional_operands, scale, lower, upper}, nullptr, 0);
+  });
+}
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_forward, handle<cuda_forward>, bind_call());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_backward, handle<cuda_backward>, bind_call());
+
+extern "C" void configure(uint32_t seed, bool copies_land_late, int multiprocessors,
+                          int compute_capability) {
+  const std::lock_guard lock(sim::device.mutex);
+  sim::device.settings = {seed, copies_land_late, multiprocessors, compute_capability};
+  sim::device.launches = 0;
+}
+
+extern "C" int launches() {
+  const std::lock_guard lock(sim::device.mutex);
+  return sim::device.launches;
+}
+
+#pragma GCC visibility pop

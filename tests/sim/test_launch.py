@@ -1,0 +1,80 @@
+"""The real dispatch and launch code, on devices and under timings that no machine here has."""
+
+import jax
+import numpy as np
+import pytest
+
+from jax_attn import _backends
+from tests.cases import Case, assert_right
+from tests.sim import backend
+from tests.sim.backend import simulated_gpu
+
+XLA_ERROR = (jax.errors.JaxRuntimeError, ValueError)
+
+
+@pytest.mark.parametrize("copies_land_late", [True, False])
+@pytest.mark.parametrize("multiprocessors", [1, 2, 7])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_any_number_of_multiprocessors(head_size, multiprocessors, copies_land_late):
+    case = Case.draw(2, 380, 260, 2, 1, head_size, local_window_size=(140, 20))
+    with simulated_gpu(multiprocessors=multiprocessors, copies_land_late=copies_land_late):
+        assert_right(case)
+
+
+@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 4), (16, 6)])
+def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
+    """A split costs two more launches, to round dK and dV."""
+    with simulated_gpu(multiprocessors=multiprocessors):
+        assert_right(Case.draw(1, 256, 100, 8, 1, 128))
+        assert backend.library().launches() == launches
+
+
+def shrink_backward_workspace(monkeypatch, floats):
+    whole = _backends.CudaBackend.workspace_floats
+    monkeypatch.setattr(
+        _backends.CudaBackend,
+        "workspace_floats",
+        lambda self, operation, sizes: whole(self, operation, sizes) - floats * (operation == "backward"),
+    )
+
+
+def test_launch_plans_within_a_smaller_workspace(monkeypatch):
+    shrink_backward_workspace(monkeypatch, 2 * 100 * 128)
+    with simulated_gpu(multiprocessors=16):
+        assert_right(Case.draw(1, 256, 100, 8, 1, 128))
+        assert backend.library().launches() == 4
+
+
+def test_too_small_a_workspace_is_an_error(monkeypatch):
+    shrink_backward_workspace(monkeypatch, 1000)
+    with simulated_gpu(), pytest.raises(XLA_ERROR, match=r"the workspace is \d+ bytes too small"):
+        Case.draw().run()
+
+
+def test_program_lowered_for_another_gpu_is_an_error():
+    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match="no kernel for sm_86"):
+        Case.draw().run()
+
+
+def test_cuda_failure_comes_back_as_an_xla_error():
+    message = "the sm90 forward kernel: cudaErrorInvalidValue, 0 blocks"
+    with simulated_gpu(multiprocessors=0), pytest.raises(XLA_ERROR, match=message):
+        Case.draw(head_size=128).run()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU to compare with")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_simulator_agrees_with_the_hardware(head_size, dtype):
+    """Far closer than either is to the truth: most elements have the same bits."""
+    lengths = np.array([420, 200])
+    case = Case.draw(2, 300, 420, 4, 2, head_size, dtype=dtype, key_value_seq_lengths=lengths)
+    on_gpu = case.run()
+    with simulated_gpu():
+        simulated = case.run()
+    np.testing.assert_allclose(simulated.lse, on_gpu.lse, rtol=1e-6)
+    for name in ("out", "d_query", "d_key", "d_value"):
+        ours, theirs = (getattr(x, name).astype(np.float64) for x in (simulated, on_gpu))
+        difference = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+        print(f"{dtype} {head_size} {name}: {np.mean(ours == theirs):.4f} equal, {difference:.1e}")
+        assert difference < float(jax.numpy.finfo(dtype).eps) / 8
