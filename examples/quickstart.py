@@ -86,7 +86,9 @@ def draw_tokens(step: Array, config: Config) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def train_step(state: Tree, step: Array, config: Config, attention: Attention) -> tuple[Tree, Array]:
+def train_step(
+    state: Tree, step: Array, config: Config, attention: Attention
+) -> tuple[Tree, Array]:
     """One step of Adam."""
     parameters, mean, variance = state
     tokens = draw_tokens(step, config)

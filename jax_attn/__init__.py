@@ -2,7 +2,7 @@
 
 import pkgutil
 
-# In the repository's root this folder shadows the installed package, which has the compiled modules.
+# In the repository's root this folder shadows the installed one, which has the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_attn._attention import attention_with_lse, dot_product_attention

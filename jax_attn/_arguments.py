@@ -133,7 +133,7 @@ def _lengths(value: Any, name: str, batch: int) -> Array:
 
 
 def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Array:
-    """(B,) for one number. `jax.nn` also broadcasts an array against (B, K, T, S): that has rank 4."""
+    """(B,) if constant in a sequence, else of rank 4: `jax.nn` broadcasts it to (B, K, T, S)."""
     batch, heads, queries, keys = logits_shape
     scales = _like_logits(scale, "scale", (batch, key_heads, queries, keys))
     scales = scales.astype(jnp.promote_types(scales.dtype, jnp.float32))

@@ -1,4 +1,4 @@
-"""What each platform's kernels accept and need. A handler cannot fall back, so Python asks first."""
+"""What each platform's kernels accept and need. A handler cannot fall back, so Python asks."""
 
 import abc
 import functools

@@ -125,7 +125,10 @@ def assert_right(case, results=None):
         np.testing.assert_array_equal(got[exact], want[exact], err_msg=name)
         if exact.all():
             continue
-        error, plain_error = np.abs(got[~exact] - want[~exact]), np.abs(baseline[~exact] - want[~exact])
+        error, plain_error = (
+            np.abs(got[~exact] - want[~exact]),
+            np.abs(baseline[~exact] - want[~exact]),
+        )
         floor = size[~exact] * (float(jnp.finfo(dtype).eps) / 2 + logit_roundoff)
         assert _root_mean_square(error) <= (
             2 * _root_mean_square(plain_error) + _root_mean_square(floor)

@@ -16,7 +16,7 @@ QUERY, KEY, VALUE = Case.draw(B, T, S, N, K, H, dtype="float32").inputs
 
 @pytest.fixture(autouse=True)
 def _on_the_cpu():
-    """There float32 is exact enough to compare. On a GPU machine, falling back warns all the same."""
+    """There float32 is exact enough to compare."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -34,7 +34,8 @@ def with_gradients(attention, inputs, options):
 
 def assert_same_as_jax(*inputs, **options):
     got, want = (
-        with_gradients(module.dot_product_attention, inputs, options) for module in (jax_attn, jax.nn)
+        with_gradients(module.dot_product_attention, inputs, options)
+        for module in (jax_attn, jax.nn)
     )
     assert jax.tree.map(jnp.result_type, got) == jax.tree.map(jnp.result_type, want)
     half = any(x.dtype.itemsize == 2 for x in inputs)
@@ -124,7 +125,9 @@ def test_rows_that_see_nothing_are_zero_in_plain_jax_too():
 def test_dirty_padding_in_plain_jax_too():
     lengths = {"query_seq_lengths": np.array([4, 4]), "key_value_seq_lengths": np.array([6, 6])}
     case = Case.draw(B, T, S, N, K, H, **lengths)
-    dirty = {name: getattr(case, name).copy() for name in ("query", "d_out", "d_lse", "key", "value")}
+    dirty = {
+        name: getattr(case, name).copy() for name in ("query", "d_out", "d_lse", "key", "value")
+    }
     for name, array in dirty.items():
         array[:, 6 if name in ("key", "value") else 4 :] = np.nan
     assert_right(case, case.replace(**dirty).run("xla"))

@@ -37,7 +37,7 @@ def platform() -> str:
 
 def installed_nvcc() -> str | None:
     """The toolkit's compiler, if there is one of the right major version."""
-    nvcc = os.environ.get("CUDACXX") or shutil.which("nvcc")
+    nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc")
     if nvcc is None:
         return None
     banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout

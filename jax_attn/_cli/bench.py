@@ -108,7 +108,7 @@ def _measure(
 ) -> list[Result]:
     inputs = workload.draw()
     expected = accuracy.expected_sample(workload, *inputs)
-    results = []
+    results: list[Result] = []
     for mode in MODES:
         entries = {c.name: Result(workload.name, mode, c.name) for c in modules}
         runners = {}

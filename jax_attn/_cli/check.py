@@ -1,6 +1,7 @@
 """Name the device and its kernels, and compare them with the reference."""
 
 import argparse
+import dataclasses
 import functools
 
 import jax
@@ -10,10 +11,10 @@ from jax_attn._backends import BACKENDS, KERNEL_DTYPES, Backend, Sizes
 from jax_attn._cli import accuracy
 from jax_attn._cli.workloads import Workload
 
-_SHAPES = (
-    ("dense", 2, 384, 4, 4, 64, False, None),
-    ("causal, grouped", 2, 515, 8, 2, 128, True, None),
-    ("window, multi-query", 1, 700, 4, 1, 256, False, (130, 20)),
+_WORKLOADS = (
+    Workload("dense", 2, 384, 4, 4, 64),
+    Workload("causal, grouped", 2, 515, 8, 2, 128, causal=True),
+    Workload("window, multi-query", 1, 700, 4, 1, 256, window=(130, 20)),
 )
 
 
@@ -50,7 +51,7 @@ def run(_: argparse.Namespace) -> int:
         return 1
 
     print(f"\n{'relative error':42}{'out':>9}{'dq':>9}{'dk':>9}{'dv':>9}")
-    passed = [_compare(Workload(*shape, dtype)) for dtype in served for shape in _SHAPES]
+    passed = [_compare(dataclasses.replace(w, dtype=dtype)) for dtype in served for w in _WORKLOADS]
     print(f"\n{sum(passed)} of {len(passed)} checks passed")
     return 0 if all(passed) else 1
 

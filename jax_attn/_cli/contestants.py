@@ -37,7 +37,11 @@ class Contestant:
 
 
 def _in_jax(
-    attend: Callable[..., Array], module: Any, workload: Workload, mode: str, inputs: Sequence[Array]
+    attend: Callable[..., Array],
+    module: Any,
+    workload: Workload,
+    mode: str,
+    inputs: Sequence[Array],
 ) -> Runner:
     attention = functools.partial(attend, module, workload)
     if mode == "step":

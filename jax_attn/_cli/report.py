@@ -52,7 +52,10 @@ class Report:
         return ours / theirs if ours and theirs and peer != OURS else None
 
     def _cell(self, workload: Workload, mode: str, contestant: str) -> str:
-        rate, speedup = self.rate(workload, mode, contestant), self._speedup(workload, mode, contestant)
+        rate, speedup = (
+            self.rate(workload, mode, contestant),
+            self._speedup(workload, mode, contestant),
+        )
         if rate is None:
             return "wrong" if self.results[workload.name, mode, contestant].relative_errors else "-"
         return f"{rate:.0f}" + (f" ({speedup:.2f}x)" if speedup else "")
@@ -79,9 +82,13 @@ class Report:
                 rates = [self.rate(workload, mode, name) or 0 for workload in self.workloads]
                 axes.bar(places, rates, width, label=name)
             axes.set_ylabel(f"{mode}, {self.unit}")
-            axes.set_xticks(range(len(self.workloads)), [w.name for w in self.workloads], rotation=20)
+            axes.set_xticks(
+                range(len(self.workloads)), [w.name for w in self.workloads], rotation=20
+            )
         figure.legend(
-            *axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(self.contestants)
+            *axes.get_legend_handles_labels(),
+            loc="outside lower center",
+            ncols=len(self.contestants),
         )
         figure.suptitle(title)
         figure.savefig(path, dpi=110)

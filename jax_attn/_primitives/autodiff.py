@@ -36,7 +36,9 @@ def _forward_jvp(
         name: checkpoint_name(x, RESIDUAL_NAME) for name, x in forward(inputs, options).items()
     }
     directions = {
-        derivative(name): x for name, x in _nonzero(names, tangents).items() if name in DIFFERENTIABLE
+        derivative(name): x
+        for name, x in _nonzero(names, tangents).items()
+        if name in DIFFERENTIABLE
     }
     return list(results.values()), list(tangent(inputs | results | directions, options).values())
 

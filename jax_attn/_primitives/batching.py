@@ -1,4 +1,4 @@
-"""`vmap`: every operand and result has the batch for its first axis, so a mapped axis folds into it."""
+"""`vmap`: every operand and result starts with the batch axis, so a mapped axis folds into it."""
 
 import functools
 from collections.abc import Sequence

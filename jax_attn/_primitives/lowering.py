@@ -106,7 +106,7 @@ def _pad_head(name: str, array: Array, multiple: int) -> Array:
 
 
 def _split_scaled_query_gradient(gradient: Array, operands: Arrays) -> Arrays:
-    """Given `scales`, a kernel returns the gradient of `scale * query`, which holds both factors'."""
+    """Given `scales`, a kernel returns the gradient of `scale * query`. Both follow from it."""
     query = _reference.zero_padding(operands["query"], operands.get("query_lengths"))
     wide = gradient.astype(jnp.float32)
     return {

@@ -7,7 +7,7 @@ from jax import Array
 
 Arrays = dict[str, Array]
 
-# b batch, t queries, s keys, n query heads, k key heads, h and v head sizes, e the band's two edges.
+# b batch, t queries, s keys, n query heads, k key heads, h and v head sizes, e a band's edges.
 # "d_<name>" is a tangent or cotangent, and has the axes of <name>.
 AXES = {
     "query": "btnh",
@@ -41,7 +41,8 @@ def abstract_result(name: str, avals: dict[str, Any]) -> Any:
     """Derived from the operands' types, so that sharding and varying axes carry over."""
     if primal(name) in avals:
         return avals[primal(name)].update(weak_type=False)
-    size, placement = {}, {}
+    size: dict[str, Any] = {}
+    placement: dict[str, Any] = {}
     for operand in ("value", "query"):
         size.update(zip(AXES[operand], avals[operand].shape, strict=True))
         placement.update(zip(AXES[operand], avals[operand].sharding.spec, strict=True))

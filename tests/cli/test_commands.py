@@ -47,7 +47,9 @@ def test_bench_writes_a_table_json_and_a_plot(run_bench, capsys, tmp_path):
     assert status == 0
     assert [result["mode"] for result in results] == ["forward", "forward", "step", "step"]
     for result in results:
-        assert result["flops_per_second"] * result["seconds"] == pytest.approx(TINY.flops(result["mode"]))
+        assert result["flops_per_second"] * result["seconds"] == pytest.approx(
+            TINY.flops(result["mode"])
+        )
     assert capsys.readouterr().out.count("| tiny ") == 2
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
@@ -69,8 +71,12 @@ def test_bench_rejects_bad_flags(arguments, capsys):
     assert f"argument {arguments[0].partition('=')[0]}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, (9, 4)), (False, (9, 4))])
+@pytest.mark.parametrize(
+    ("causal", "window"), [(False, None), (True, None), (True, (9, 4)), (False, (9, 4))]
+)
 def test_flops_count_visible_pairs(causal, window):
     workload = Workload("", 3, 50, 4, 2, 16, causal, window)
-    assert workload.flops("forward") == 4 * visible_pairs(3, 50, 50, **workload.options).sum() * 4 * 16
+    assert (
+        workload.flops("forward") == 4 * visible_pairs(3, 50, 50, **workload.options).sum() * 4 * 16
+    )
     assert workload.flops("step") == 3.5 * workload.flops("forward")

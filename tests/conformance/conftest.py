@@ -1,4 +1,4 @@
-"""Every test here runs on the default device's kernels, and on the CUDA kernels in the simulator."""
+"""Every test here runs on the default device, and on the CUDA kernels in the simulator."""
 
 import dataclasses
 import os

@@ -22,9 +22,15 @@ def step(lengths, *inputs):
 def test_repeated_runs_from_two_threads(backend):
     """On a GPU the calls are captured in a graph, whose replays must clear their counters."""
     batch = 24 if backend.is_gpu else 2
-    graphs = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+    graphs = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
     calls = [
-        (np.full(batch, 256 - 70 * seed, np.int32), *Case.draw(batch, 256, 256, 4, 2, seed=seed).inputs)
+        (
+            np.full(batch, 256 - 70 * seed, np.int32),
+            *Case.draw(batch, 256, 256, 4, 2, seed=seed).inputs,
+        )
         for seed in range(3)
     ]
     lowered = jax.jit(step).lower(*calls[0])

@@ -91,7 +91,8 @@ def test_gradient_of_the_output_alone(backend):
     )
     d_query, d_key, d_value = jax.device_get(pull_back(jnp.asarray(case.d_out)))
     assert_right(
-        case, case.run()._replace(out=np.asarray(out), d_query=d_query, d_key=d_key, d_value=d_value)
+        case,
+        case.run()._replace(out=np.asarray(out), d_query=d_query, d_key=d_key, d_value=d_value),
     )
 
 

@@ -16,10 +16,10 @@ namespace {
 constexpr int kSize = 7;
 long checks = 0;
 
-#define EXPECT(condition)                                 \
-  if (++checks, !(condition)) {                           \
-    std::printf("line %d: %s\n", __LINE__, #condition);   \
-    std::exit(1);                                         \
+#define EXPECT(condition)                               \
+  if (++checks, !(condition)) {                         \
+    std::printf("line %d: %s\n", __LINE__, #condition); \
+    std::exit(1);                                       \
   }
 
 bool sees(Visibility v, int row, int column) {
@@ -102,7 +102,8 @@ void check_schedule() {
             std::set<std::tuple<int, int, int>> items;
             for (int index = 0; index < schedule.size(); ++index) {
               const WorkItem item = schedule[index];
-              EXPECT(item.batch < batch && item.head < heads && 0 <= item.tile && item.tile < tiles);
+              EXPECT(item.batch < batch && item.head < heads && 0 <= item.tile &&
+                     item.tile < tiles);
               items.emplace(item.batch, item.head, item.tile);
               if (index % (schedule.section_heads * tiles) == 0) continue;
               const int change = item.tile - schedule[index - 1].tile;
@@ -128,7 +129,8 @@ void check_hostile_values() {
           const Visibility meant{lesser(rows, 5), lesser(columns, 6), lower, upper};
           for (int row = -1; row < 8; ++row)
             for (int column = -1; column < 8; ++column)
-              EXPECT(problem.visibility(0).seen_by(row).contains(column) == sees(meant, row, column));
+              EXPECT(problem.visibility(0).seen_by(row).contains(column) ==
+                     sees(meant, row, column));
         }
 }
 

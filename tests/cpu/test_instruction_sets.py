@@ -38,7 +38,9 @@ def test_conversions_of_every_value(dtype):
     values = values[~((size > 0) & (size < 2.0**-120)) & ~(np.isfinite(size) & (size > 2.0**126))]
     pairs = np.stack([np.stack([values, values]), np.stack([values, np.roll(values, 1)])])
     zeros = np.zeros((2, 2, 1, 1), values.dtype)
-    out = jax_attn.dot_product_attention(zeros[:, :1], zeros, pairs[:, :, None], implementation="fused")
+    out = jax_attn.dot_product_attention(
+        zeros[:, :1], zeros, pairs[:, :, None], implementation="fused"
+    )
     with np.errstate(invalid="ignore"):
         expected = (pairs.astype(np.float32).sum(axis=1) / 2).astype(values.dtype)
         np.testing.assert_array_equal(

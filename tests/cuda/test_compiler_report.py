@@ -54,7 +54,8 @@ FAULTS = {
       finish_products<0>(sums);""",
     "spill": """Accumulator<256> more;
       more.clear();
-      for (int i = 0; i < steps; ++i) more.for_each([&](float& x, int, int c) { x = x * x + out[c + i]; });
+      for (int i = 0; i < steps; ++i)
+        more.for_each([&](float& x, int, int c) { x = x * x + out[c + i]; });
       more.for_each([&](float& x, int row, int column) { out[99 + 2 * column + row] = x; });""",
 }
 

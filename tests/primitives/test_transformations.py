@@ -58,7 +58,9 @@ def test_vmap_over_any_operands(inputs, mapped):
     first = (*inputs, np.array([30, 7]))
     second = (*(x[::-1] for x in inputs), np.array([11, 20]))
     second = [b if is_mapped else a for a, b, is_mapped in zip(first, second, mapped, strict=True)]
-    axes = [axis if is_mapped else None for axis, is_mapped in zip((0, 2, 4, 1), mapped, strict=True)]
+    axes = [
+        axis if is_mapped else None for axis, is_mapped in zip((0, 2, 4, 1), mapped, strict=True)
+    ]
     stacked = [
         a if axis is None else np.stack([a, b], axis)
         for a, b, axis in zip(first, second, axes, strict=True)
@@ -108,7 +110,8 @@ def test_jvp_in_chunks(float32_inputs, monkeypatch):
     inputs = Case.draw(2, 150, 170, dtype="float32").inputs
     options = {"query_seq_lengths": np.array([140, 70]), "local_window_size": 50}
     got, want = (
-        jax.jit(DERIVATIVES["jvp"](functools.partial(f, **options)))(*inputs) for f in (fused, plain)
+        jax.jit(DERIVATIVES["jvp"](functools.partial(f, **options)))(*inputs)
+        for f in (fused, plain)
     )
     assert_close(got, want, "float32")
 

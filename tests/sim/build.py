@@ -25,7 +25,7 @@ KERNEL_FLAGS += ["--param=asan-globals=0", "--param=asan-instrumentation-with-ca
 
 
 def _sources(cpp):
-    """Kernels come last: of an inline function the linker keeps the first copy, which has no hooks."""
+    """Kernels come last, so that the linker keeps the copy of an inline function without hooks."""
     host = [*sorted(HERE.glob("machine/*.cc")), HERE / "module.cc", cpp / "ffi/call.cc"]
     host += sorted(cpp.glob("cuda/*.cc"))
     return host + sorted(cpp.glob("cuda/*/*.cu")) + sorted(HERE.glob("*.cu"))

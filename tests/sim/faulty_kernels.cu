@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kSize = 64;
 constexpr int kSteps = 4;
-constexpr Layout kInputLayout{1, kSteps* kSize, 1, kSize};
+constexpr Layout kInputLayout{1, kSteps * kSize, 1, kSize};
 constexpr Layout kOutLayout{1, kSize, 1, kSize};
 
 using Tile = SharedTile<BFloat16, kSize, kSize>;
@@ -72,9 +72,9 @@ void transpose_b(Fault fault, Storage& shared) {
     for (int step = 0; step < b.kSteps; ++step) {
       const int row = step * kStepDepth + lane_index() / 16 * 8 + lane_index() % 8;
       const int column = warp_in_group() * kWarpRows + (lane_index() & 8);
-      ptx::store_matrices_transposed(shared.b_transposed.chunk_address(0, 0) +
-                                         row * kPanelRowBytes + column * kElementBytes,
-                                     b.pairs[step]);
+      ptx::store_matrices_transposed(
+          shared.b_transposed.chunk_address(0, 0) + row * kPanelRowBytes + column * kElementBytes,
+          b.pairs[step]);
     }
   } else if (fault != Fault::kUnwrittenSharedMemory) {
     b.store_transposed(shared.b_transposed, fault == Fault::kStorePastSharedMemory ? 16 : 0, 0);

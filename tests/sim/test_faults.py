@@ -21,7 +21,7 @@ FAULTS = {
     "wrong swizzle in a descriptor": PLACE + "wrong swizzle: .* 64 bytes what TMA wrote with 128",
     "wrong swizzle in a store": None,
     "too few bytes expected": "the faulty kernel: .*wrong byte count in block 0",
-    "too many bytes expected": r"deadlock in block 0\n.*warp 4 waits .*8192 bytes: wrong byte count",
+    "too many bytes expected": "deadlock in block 0.*warp 4 waits .*8192 bytes: wrong byte count",
     "store past the end": PLACE + "a write of 16 bytes is out of bounds, at byte 8192 of out",
     "plain store past the end": PLACE + "a write of 2 bytes is out of bounds, at byte 8192 of out",
     "store past shared memory": PLACE + "stmatrix .* is out of bounds",

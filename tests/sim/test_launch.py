@@ -34,7 +34,9 @@ def shrink_backward_workspace(monkeypatch, floats):
     monkeypatch.setattr(
         _backends.CudaBackend,
         "workspace_floats",
-        lambda self, operation, sizes: whole(self, operation, sizes) - floats * (operation == "backward"),
+        lambda self, operation, sizes: (
+            whole(self, operation, sizes) - floats * (operation == "backward")
+        ),
     )
 
 
@@ -52,7 +54,10 @@ def test_too_small_a_workspace_is_an_error(monkeypatch):
 
 
 def test_program_lowered_for_another_gpu_is_an_error():
-    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match="no kernel for sm_86"):
+    with (
+        simulated_gpu(compute_capability=86),
+        pytest.raises(XLA_ERROR, match="no kernel for sm_86"),
+    ):
         Case.draw().run()
 
 

@@ -41,10 +41,14 @@ JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memo
 #define JAX_ATTN_EACH_80(X, S) JAX_ATTN_EACH_72(X, S) S() X(72, 73, 74, 75, 76, 77, 78, 79)
 #define JAX_ATTN_EACH_88(X, S) JAX_ATTN_EACH_80(X, S) S() X(80, 81, 82, 83, 84, 85, 86, 87)
 #define JAX_ATTN_EACH_96(X, S) JAX_ATTN_EACH_88(X, S) S() X(88, 89, 90, 91, 92, 93, 94, 95)
-#define JAX_ATTN_EACH_104(X, S) JAX_ATTN_EACH_96(X, S) S() X(96, 97, 98, 99, 100, 101, 102, 103)
-#define JAX_ATTN_EACH_112(X, S) JAX_ATTN_EACH_104(X, S) S() X(104, 105, 106, 107, 108, 109, 110, 111)
-#define JAX_ATTN_EACH_120(X, S) JAX_ATTN_EACH_112(X, S) S() X(112, 113, 114, 115, 116, 117, 118, 119)
-#define JAX_ATTN_EACH_128(X, S) JAX_ATTN_EACH_120(X, S) S() X(120, 121, 122, 123, 124, 125, 126, 127)
+#define JAX_ATTN_EACH_104(X, S) \
+  JAX_ATTN_EACH_96(X, S) S() X(96, 97, 98, 99, 100, 101, 102, 103)
+#define JAX_ATTN_EACH_112(X, S) \
+  JAX_ATTN_EACH_104(X, S) S() X(104, 105, 106, 107, 108, 109, 110, 111)
+#define JAX_ATTN_EACH_120(X, S) \
+  JAX_ATTN_EACH_112(X, S) S() X(112, 113, 114, 115, 116, 117, 118, 119)
+#define JAX_ATTN_EACH_128(X, S) \
+  JAX_ATTN_EACH_120(X, S) S() X(120, 121, 122, 123, 124, 125, 126, 127)
 #define JAX_ATTN_NAMES(a, b, c, e, f, g, h, i) \
   "%" #a ", %" #b ", %" #c ", %" #e ", %" #f ", %" #g ", %" #h ", %" #i
 #define JAX_ATTN_BINDINGS(a, b, c, e, f, g, h, i) \
@@ -52,35 +56,36 @@ JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memo
 #define JAX_ATTN_TEXT_COMMA() ", "
 #define JAX_ATTN_COMMA() ,
 
-#define JAX_ATTN_WGMMA_ASM(N, COUNT, TYPE, ACCUMULATE, OPERANDS, ...)                        \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATE ", 0;\n"                         \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {"          \
+#define JAX_ATTN_WGMMA_ASM(N, COUNT, TYPE, ACCUMULATE, OPERANDS, ...)                          \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATE ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {"            \
                JAX_ATTN_EACH_##COUNT(JAX_ATTN_NAMES, JAX_ATTN_TEXT_COMMA) "}, " OPERANDS "; }" \
-               : JAX_ATTN_EACH_##COUNT(JAX_ATTN_BINDINGS, JAX_ATTN_COMMA)                    \
+               : JAX_ATTN_EACH_##COUNT(JAX_ATTN_BINDINGS, JAX_ATTN_COMMA)                      \
                : __VA_ARGS__)
 
-#define JAX_ATTN_WGMMA_TYPED(N, COUNT, ...)              \
-  if constexpr (std::is_same_v<Element, BFloat16>) {     \
-    JAX_ATTN_WGMMA_ASM(N, COUNT, "bf16", __VA_ARGS__);   \
-  } else {                                               \
-    JAX_ATTN_WGMMA_ASM(N, COUNT, "f16", __VA_ARGS__);    \
+#define JAX_ATTN_WGMMA_TYPED(N, COUNT, ...)            \
+  if constexpr (std::is_same_v<Element, BFloat16>) {   \
+    JAX_ATTN_WGMMA_ASM(N, COUNT, "bf16", __VA_ARGS__); \
+  } else {                                             \
+    JAX_ATTN_WGMMA_ASM(N, COUNT, "f16", __VA_ARGS__);  \
   }
 
 // Defines wgmma for one N, with A in shared memory and with A in registers. I0 to I6 number the
 // inputs, which follow the I0 accumulator registers.
-#define JAX_ATTN_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                      \
-  template <class Element, bool kTransposeA, bool kTransposeB>                                    \
-  JAX_ATTN_DEVICE void wgmma(float (&d)[I0], uint64_t a, uint64_t b, bool accumulate) {           \
-    JAX_ATTN_WGMMA_TYPED(N, I0, "%" #I0, "%" #I1 ", %" #I2 ", p, 1, 1, %" #I3 ", %" #I4,          \
-                         "r"(int{accumulate}), "l"(a), "l"(b), "n"(int{kTransposeA}),             \
-                         "n"(int{kTransposeB}))                                                   \
-  }                                                                                               \
-  template <class Element, bool kTransposeB>                                                      \
-  JAX_ATTN_DEVICE void wgmma(float (&d)[I0], const uint32_t (&a)[4], uint64_t b, bool accumulate) { \
-    JAX_ATTN_WGMMA_TYPED(N, I0, "%" #I0,                                                          \
-                         "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", p, 1, 1, %" #I6,    \
-                         "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), \
-                         "n"(int{kTransposeB}))                                                   \
+#define JAX_ATTN_DEFINE_WGMMA(N, I0, I1, I2, I3, I4, I5, I6)                                   \
+  template <class Element, bool kTransposeA, bool kTransposeB>                                 \
+  JAX_ATTN_DEVICE void wgmma(float (&d)[I0], uint64_t a, uint64_t b, bool accumulate) {        \
+    JAX_ATTN_WGMMA_TYPED(N, I0, "%" #I0, "%" #I1 ", %" #I2 ", p, 1, 1, %" #I3 ", %" #I4,       \
+                         "r"(int{accumulate}), "l"(a), "l"(b), "n"(int{kTransposeA}),          \
+                         "n"(int{kTransposeB}))                                                \
+  }                                                                                            \
+  template <class Element, bool kTransposeB>                                                   \
+  JAX_ATTN_DEVICE void wgmma(float (&d)[I0], const uint32_t (&a)[4], uint64_t b,               \
+                             bool accumulate) {                                                \
+    JAX_ATTN_WGMMA_TYPED(N, I0, "%" #I0,                                                       \
+                         "{%" #I1 ", %" #I2 ", %" #I3 ", %" #I4 "}, %" #I5 ", p, 1, 1, %" #I6, \
+                         "r"(int{accumulate}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),     \
+                         "l"(b), "n"(int{kTransposeB}))                                        \
   }
 
 JAX_ATTN_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)

@@ -10,7 +10,10 @@ using cudaStream_t = struct SimulatedStream*;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorLaunchFailure };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
-enum cudaDriverEntryPointQueryResult { cudaDriverEntryPointSuccess, cudaDriverEntryPointSymbolNotFound };
+enum cudaDriverEntryPointQueryResult {
+  cudaDriverEntryPointSuccess,
+  cudaDriverEntryPointSymbolNotFound
+};
 enum cudaGetDriverEntryPointFlags { cudaEnableDefault };
 enum cudaDeviceAttr {
   cudaDevAttrComputeCapabilityMajor,

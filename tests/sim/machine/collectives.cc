@@ -44,7 +44,8 @@ void arrive_at_named_barrier(int id, int threads, bool waits) {
   wait_until([&] { return !(barrier.waiting_warps & own_bit); },
              [&] {
                return text("named barrier ", id, ", which has ",
-                           std::popcount(barrier.arrived_warps) * kLanes, " of ", threads, " threads");
+                           std::popcount(barrier.arrived_warps) * kLanes, " of ", threads,
+                           " threads");
              });
 }
 
@@ -62,8 +63,9 @@ void set_registers(int count, bool grow) {
     if (count % 8 != 0 || count < 24 || count > 256 || (grow ? change < 0 : change > 0)) {
       fail("setmaxnreg cannot go from ", warp.registers, " to ", count, " registers");
     }
-    wait_until([&] { return change <= block.spare_registers; },
-               [&] { return text(change, " registers, of which ", block.spare_registers, " are free"); });
+    wait_until(
+        [&] { return change <= block.spare_registers; },
+        [&] { return text(change, " registers, of which ", block.spare_registers, " are free"); });
     block.spare_registers -= change;
     warp.registers = count;
   });
@@ -82,7 +84,8 @@ int block_count() { return running.blocks; }
 // On the hardware the other lanes' values would quietly be dropped.
 int uniform(int value) {
   const int first = gather("shfl.idx", value)[0][0];
-  if (first != value) fail("a value taken as uniform is ", value, " here and ", first, " in lane 0");
+  if (first != value)
+    fail("a value taken as uniform is ", value, " here and ", first, " in lane 0");
   return first;
 }
 

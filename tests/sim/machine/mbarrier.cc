@@ -11,7 +11,8 @@ namespace {
 constexpr int kMaxCount = (1 << 20) - 1;
 
 uint32_t offset_of(const ptx::Mbarrier& barrier) {
-  return shared_offset("an mbarrier", ptx::shared_address(&barrier), sizeof barrier, sizeof barrier);
+  return shared_offset("an mbarrier", ptx::shared_address(&barrier), sizeof barrier,
+                       sizeof barrier);
 }
 
 MbarrierState& state_of(const ptx::Mbarrier& barrier) {
@@ -74,7 +75,8 @@ void mbarrier_init(Mbarrier& barrier, int arrivals) {
   auto& barriers = this_block().mbarriers;
   const uint32_t offset = offset_of(barrier);
   const uint32_t agent = kMaxWarps + barriers.size();
-  if (arrivals < 1 || arrivals > kMaxCount) fail("an mbarrier cannot count ", arrivals, " arrivals");
+  if (arrivals < 1 || arrivals > kMaxCount)
+    fail("an mbarrier cannot count ", arrivals, " arrivals");
   if (barriers.contains(offset)) fail("initialising an mbarrier again is not modelled");
   if (agent == kMaxAgents) fail("more than ", barriers.size(), " mbarriers are not modelled");
   touch_shared("mbarrier.init", offset, sizeof barrier, true);
@@ -89,7 +91,8 @@ void mbarrier_arrive(Mbarrier& barrier) { arrive(state_of(barrier)); }
 void mbarrier_arrive_expecting(Mbarrier& barrier, int bytes) {
   MbarrierState& state = state_of(barrier);
   state.pending_bytes += bytes;
-  if (bytes < 0 || state.pending_bytes > kMaxCount) fail("an mbarrier cannot count ", bytes, " bytes");
+  if (bytes < 0 || state.pending_bytes > kMaxCount)
+    fail("an mbarrier cannot count ", bytes, " bytes");
   arrive(state);
 }
 

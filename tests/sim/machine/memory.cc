@@ -32,7 +32,8 @@ bool is_shared(const void* address) {
 void check_access(const void* address, size_t bytes, bool is_write) {
   const char* const what = is_write ? "a write" : "a read";
   if (is_shared(address)) {
-    touch_shared(what, shared_offset(what, ptx::shared_address(address), bytes, 1), bytes, is_write);
+    touch_shared(what, shared_offset(what, ptx::shared_address(address), bytes, 1), bytes,
+                 is_write);
   } else if (is_write || !(lies_in(address, bytes, running.params, running.params_bytes) ||
                            lies_in(address, bytes, __ehdr_start, distance(__ehdr_start, _end)))) {
     check_global(what, address, bytes, is_write);
@@ -40,7 +41,8 @@ void check_access(const void* address, size_t bytes, bool is_write) {
 }
 
 inline void check_plain_access(const void* address, size_t bytes, bool is_write) {
-  if (running.thread && !running.thread->fiber->owns(address)) check_access(address, bytes, is_write);
+  if (running.thread && !running.thread->fiber->owns(address))
+    check_access(address, bytes, is_write);
 }
 
 template <class Vector>
@@ -52,7 +54,8 @@ void add_vector(Vector* address, Vector value) {
   for (int i = 0; i < kCount; ++i) reinterpret_cast<float*>(address)[i] += finished(terms[i]);
 }
 
-// Where a lane's register of an 8 x 8 matrix lies: row lane / 4, columns 2 * (lane % 4) and the next.
+// Where a lane's register of an 8 x 8 matrix lies: row lane / 4, columns 2 * (lane % 4) and the
+// next.
 struct MatrixElement {
   int row;
   int column;
@@ -80,7 +83,8 @@ uint16_t* row_of(const uint32_t (&slots)[kLanes][5], int matrix, int row) {
 }  // namespace
 
 void DeviceCall::add_input(const std::string& name, const void* data, size_t bytes) {
-  device.allocations.push_back({name, static_cast<std::byte*>(const_cast<void*>(data)), bytes, false});
+  device.allocations.push_back(
+      {name, static_cast<std::byte*>(const_cast<void*>(data)), bytes, false});
 }
 
 void DeviceCall::add_output(const std::string& name, void* data, size_t bytes) {
@@ -100,7 +104,8 @@ void check_global(const char* what, const void* address, size_t bytes, bool is_w
   }
   if (!nearest) fail(what, " is out of bounds; the call has no buffers");
   fail(what, " of ", bytes, " bytes is out of bounds, at byte ", distance(nearest->data, address),
-       " of ", nearest->name, ", which has ", nearest->bytes, nearest->writable ? "" : " and is read-only");
+       " of ", nearest->name, ", which has ", nearest->bytes,
+       nearest->writable ? "" : " and is read-only");
 }
 
 void touch_shared(const char* what, uint32_t offset, uint32_t bytes, bool is_write) {
@@ -176,12 +181,12 @@ void fence_async_proxy() { this_thread().proxy_fences.push_back(this_warp().now(
 
 }  // namespace jax_attn::ptx
 
-#define JAX_ATTN_DEFINE_HOOKS(SUFFIX, BYTES, ...)                                  \
-  extern "C" void __asan_load##SUFFIX##_noabort(void* address, ##__VA_ARGS__) {    \
-    jax_attn::sim::check_plain_access(address, BYTES, false);                      \
-  }                                                                                \
-  extern "C" void __asan_store##SUFFIX##_noabort(void* address, ##__VA_ARGS__) {   \
-    jax_attn::sim::check_plain_access(address, BYTES, true);                       \
+#define JAX_ATTN_DEFINE_HOOKS(SUFFIX, BYTES, ...)                                \
+  extern "C" void __asan_load##SUFFIX##_noabort(void* address, ##__VA_ARGS__) {  \
+    jax_attn::sim::check_plain_access(address, BYTES, false);                    \
+  }                                                                              \
+  extern "C" void __asan_store##SUFFIX##_noabort(void* address, ##__VA_ARGS__) { \
+    jax_attn::sim::check_plain_access(address, BYTES, true);                     \
   }
 
 JAX_ATTN_DEFINE_HOOKS(1, 1)

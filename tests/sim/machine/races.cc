@@ -20,8 +20,8 @@ void RaceDetector::require_after_writes(const Access& access, const Chunk& chunk
     const Stamp write = chunk.writes[word];
     if (access.clock.knows(write) || !(words >> word & 1)) continue;
     if (write.agent < kMaxWarps) {
-      fail("race at shared byte ", offset, ": ", access.what, " is not ordered with a store by warp ",
-           write.agent);
+      fail("race at shared byte ", offset, ": ", access.what,
+           " is not ordered with a store by warp ", write.agent);
     }
     fail("race at shared byte ", offset, ": ", access.what,
          " is not ordered with a copy to it; either the wait for that copy is missing, or the "
@@ -45,8 +45,9 @@ void RaceDetector::write(const Access& access, uint32_t offset, uint32_t bytes,
     for (int warp = 0; warp < kMaxWarps; ++warp) {
       const Read read = chunk.reads[warp];
       if (read.epoch > access.clock.epochs[warp] && (read.words & words)) {
-        fail("race at shared byte ", start, ": ", access.what, " is not ordered with a read by warp ",
-             warp, "; either the buffer was released early, or a wait is missing");
+        fail("race at shared byte ", start, ": ", access.what,
+             " is not ordered with a read by warp ", warp,
+             "; either the buffer was released early, or a wait is missing");
       }
     }
     for (int word = 0; word < kChunkWords; ++word) {

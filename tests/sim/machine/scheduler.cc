@@ -73,7 +73,8 @@ class Scheduler {
       if (!block && next_block_ < config_.gridDim.x) {
         const int threads = config_.blockDim.x;
         block = std::make_unique<Block>(next_block_++, threads, config_.dynamicSmemBytes);
-        for (int i = 0; i < threads; ++i) block->thread(i).fiber = &pooled_fiber(slot * threads + i);
+        for (int i = 0; i < threads; ++i)
+          block->thread(i).fiber = &pooled_fiber(slot * threads + i);
       }
       any |= block != nullptr;
     }

@@ -184,7 +184,8 @@ void converge(const char* instruction, Action action) {
   Warp& warp = this_warp();
   if (warp.arrived++ == 0) warp.collective = instruction;
   if (warp.collective != instruction && std::string_view(warp.collective) != instruction) {
-    fail("the warp has diverged: this lane is at ", instruction, " and another at ", warp.collective);
+    fail("the warp has diverged: this lane is at ", instruction, " and another at ",
+         warp.collective);
   }
   const int64_t done = warp.collectives_done;
   if (warp.arrived < kLanes) {

@@ -110,7 +110,8 @@ void tma_load(uint32_t destination, const CUtensorMap& opaque, int x, int y, int
 
 void bulk_load(uint32_t destination, const void* source, int bytes, Mbarrier& barrier) {
   const char* const what = "a bulk copy";
-  if ((reinterpret_cast<uintptr_t>(source) | bytes) % kChunkBytes != 0) fail(what, " is misaligned");
+  if ((reinterpret_cast<uintptr_t>(source) | bytes) % kChunkBytes != 0)
+    fail(what, " is misaligned");
   check_global(what, source, bytes, false);
   const uint32_t offset = shared_offset(what, destination, bytes, kChunkBytes);
   std::byte* const target = this_block().shared.data() + offset;

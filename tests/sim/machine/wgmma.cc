@@ -59,9 +59,11 @@ class SharedOperand {
     const int rows = transposed ? kDepth : size, row_length = transposed ? size : kDepth;
     for (int row = 0; row < rows; ++row) {
       for (int element = 0; element < row_length; element += kChunkElements) {
-        const uint32_t r = transposed ? row : first + row, e = transposed ? first + element : element;
-        const uint32_t address = layout.start + r / 8 * layout.stride_offset + r % 8 * kSwizzleSpan +
-                                 e / 64 * layout.leading_offset + e % 64 * sizeof(uint16_t);
+        const uint32_t r = transposed ? row : first + row,
+                       e = transposed ? first + element : element;
+        const uint32_t address = layout.start + r / 8 * layout.stride_offset +
+                                 r % 8 * kSwizzleSpan + e / 64 * layout.leading_offset +
+                                 e % 64 * sizeof(uint16_t);
         widen(read_chunk(product, swizzle(address)), product.instruction.is_bfloat16,
               &values_[row * row_length + element]);
       }

@@ -38,9 +38,7 @@ inline float log2(float x) { return __builtin_log2f(sim::flush_to_zero(x)); }
 inline float reciprocal(float x) { return sim::flush_to_zero(1.0f / sim::flush_to_zero(x)); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
-inline float max(float a, float b) {
-  return sim::finished(a) != a || sim::finished(b) > a ? b : a;
-}
+inline float max(float a, float b) { return sim::finished(a) != a || sim::finished(b) > a ? b : a; }
 
 template <class Element>
 uint32_t pack(float low, float high) {
