@@ -69,7 +69,11 @@ def normalise(x: Array) -> Array:
 
 def loss_of(parameters: Tree, tokens: Array, config: Config, attention: Attention) -> Array:
     parameters = jax.tree.map(lambda x: x.astype(config.dtype), parameters)
-    x = parameters["embedding"][tokens[:, :-1]]
+    # With so few words, indexing would make the gradient a scatter of colliding atomics.
+    x = (
+        jax.nn.one_hot(tokens[:, :-1], config.vocabulary, dtype=config.dtype)
+        @ parameters["embedding"]
+    )
     for layer in parameters["layers"]:
         qkv = (normalise(x) @ layer["qkv"]).reshape(*x.shape[:2], 3, config.heads, -1)
         mixed = attention(*jnp.unstack(qkv, axis=2), is_causal=True)

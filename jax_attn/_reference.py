@@ -80,13 +80,26 @@ def _as_logit_scale(scales: Array) -> Array:
     return _per_sequence(scales) if scales.ndim == 1 else scales
 
 
+@jax.custom_jvp
 def _softmax(logits: Array) -> tuple[Array, Array]:
     """Weights and log-sum-exp; zeros and -inf, with zero gradients, for a row that is all -inf."""
-    maximum = jnp.max(jax.lax.stop_gradient(logits), axis=-1, keepdims=True, initial=-jnp.inf)
+    maximum = jnp.max(logits, axis=-1, keepdims=True, initial=-jnp.inf)
     empty = maximum == -jnp.inf
     exponentials = jnp.exp(logits - jnp.where(empty, 0, maximum))
     total = jnp.where(empty, 1, exponentials.sum(axis=-1, keepdims=True))
-    return exponentials / total, jnp.where(empty, -jnp.inf, maximum + jnp.log(total))[..., 0]
+    return exponentials / total, (maximum + jnp.log(total))[..., 0]
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    # Left to itself, JAX differentiates the division into a broadcast product, a sum and a
+    # negation, which XLA's CPU back end in JAX 0.10.2 compiles to wrong numbers.
+    weights, lse = _softmax(*primals)
+    mean = jnp.einsum("...s,...s->...", weights, tangents[0], precision="highest")
+    return (weights, lse), (
+        weights * (tangents[0] - mean[..., None]),
+        jnp.where(lse == -jnp.inf, 0, mean),
+    )
 
 
 def chunked_attention(

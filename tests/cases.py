@@ -84,9 +84,14 @@ class Case:
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), traced))
 
 
-@jax.jit
+# Autotuning would take seconds a test, and could choose another order of summation on each run.
+@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
 def _plain_jax(query, key, value, d_out, d_lse, visible, scale):
-    """The textbook formula, with the roundings of `jax.nn.dot_product_attention`."""
+    """The textbook formula, with the roundings of `jax.nn.dot_product_attention`.
+
+    It runs on the device under test, because precision is the device's too: tensor cores truncate
+    their float32 sums.
+    """
 
     def attention(query, key, value):
         key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))
@@ -109,8 +114,7 @@ def assert_right(case, results=None):
     results = case.run() if results is None else results
     arguments = (*case.inputs, case.d_out, case.d_lse, case.visible, case.scale)
     expected, sizes, largest_logit = oracle.attention(*arguments)
-    with jax.default_device(jax.devices("cpu")[0]):
-        plain = jax.device_get(_plain_jax(*arguments))
+    plain = jax.device_get(_plain_jax(*arguments))
 
     # A float32 logit's absolute error is its weight's relative error.
     logit_roundoff = float(np.finfo(np.float32).eps) * (1 + largest_logit)

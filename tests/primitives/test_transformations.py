@@ -105,6 +105,22 @@ def test_derivatives(float32_inputs, name):
     assert_close(got, want, "float32")
 
 
+@pytest.mark.parametrize("attention", [fused, plain], ids=["fused", "plain"])
+@pytest.mark.usefixtures("float32_inputs")
+def test_batched_second_order_is_the_same_compiled_and_not(attention):
+    """At sizes like these, JAX 0.10.2 miscompiles the derivative of a softmax's division."""
+    query, key, value = Case.draw(8, 64, 64, 4, head_size=16, dtype="float32").inputs
+
+    def along_values(query):
+        return jax.jvp(lambda key: attention(query, key, value), (key,), (value,))[1]
+
+    def second_order(cotangents):
+        return jax.vmap(jax.vjp(along_values, query)[1])(cotangents)
+
+    cotangents = normal(9, (56, *query.shape), "float32")
+    assert_close(jax.jit(second_order)(cotangents), second_order(cotangents), "float32")
+
+
 def test_jvp_in_chunks(float32_inputs, monkeypatch):
     monkeypatch.setattr(_reference, "_CHUNK_LOGITS", 1)
     inputs = Case.draw(2, 150, 170, dtype="float32").inputs
