@@ -82,6 +82,8 @@ def run(options: argparse.Namespace) -> int:
         "workloads": [dataclasses.asdict(workload) for workload in workloads],
         "results": [dataclasses.asdict(result) for result in results],
     }
+    # JSON has no infinity, so the error of a result that is not finite is written as null.
+    record = json.loads(json.dumps(record), parse_constant=lambda _: None)
     options.json.write_text(json.dumps(record, indent=1) + "\n")
     _progress(f"wrote {options.json}")
     try:
