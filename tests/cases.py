@@ -84,8 +84,12 @@ class Case:
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), traced))
 
 
-# Autotuning would take seconds a test, and could choose another order of summation on each run.
-@functools.partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
+# A GPU is to sum each product in one run, as it does at any real size. XLA splits the sums of these
+# tiny ones to fill the device, and autotuning could choose another order each time.
+_ONE_SUM_A_PRODUCT = {"xla_gpu_autotune_level": 0, "xla_disable_hlo_passes": "splitk-rewriter"}
+
+
+@functools.partial(jax.jit, compiler_options=_ONE_SUM_A_PRODUCT)
 def _plain_jax(query, key, value, d_out, d_lse, visible, scale):
     """The textbook formula, with the roundings of `jax.nn.dot_product_attention`.
 
