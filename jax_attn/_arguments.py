@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn._band import band
-from jax_attn._conversions import as_array, as_int32
+from jax_attn._conversions import as_array, as_int32, wide_dtype
 from jax_attn._options import Options
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
@@ -136,7 +136,7 @@ def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Array:
     """(B,) if constant in a sequence, else of rank 4: `jax.nn` broadcasts it to (B, K, T, S)."""
     batch, heads, queries, keys = logits_shape
     scales = _like_logits(scale, "scale", (batch, key_heads, queries, keys))
-    scales = scales.astype(jnp.promote_types(scales.dtype, jnp.float32))
+    scales = scales.astype(wide_dtype(scales))
     if scales.shape[1:] == (1, 1, 1):
         return jnp.broadcast_to(scales[:, 0, 0, 0], (batch,))
     return scales if scales.shape[1] == 1 else jnp.repeat(scales, heads // key_heads, axis=1)

@@ -9,6 +9,11 @@ from jax import Array
 from jax_attn._options import INT32_MAX
 
 
+def wide_dtype(array: Array) -> Any:
+    """The dtype of logits and sums: float32, unless the array has more."""
+    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
+
+
 def as_array(value: Any, name: str) -> Array:
     try:
         return jnp.asarray(value)

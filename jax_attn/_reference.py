@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._conversions import wide_dtype
 from jax_attn._options import Options
 
 # How many logits `chunked_attention` holds at once, unless the smallest chunk has more.
@@ -17,7 +18,7 @@ def zero_padding(array: Array, lengths: Array | None, first: Array | int = 0) ->
     """Clears the positions of a (B, T, N, H) array past its lengths, NaN included."""
     if lengths is None:
         return array
-    live = first + jnp.arange(array.shape[1]) < lengths[:, None]
+    live = first + jnp.arange(array.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
     return jnp.where(live[:, :, None, None], array, 0)
 
 
@@ -39,7 +40,7 @@ def attention(
     batch, queries, heads, head_size = query.shape
     _, keys, key_heads, value_head_size = value.shape
     groups = (key_heads, heads // key_heads)
-    wide = jnp.promote_types(query.dtype, jnp.float32) if query.dtype.itemsize > 1 else jnp.float32
+    wide = wide_dtype(query)
 
     logits = jnp.einsum(
         "btkgh,bskh->bkgts",
@@ -51,8 +52,8 @@ def attention(
     if bias is not None:
         logits += bias.astype(wide)
 
-    rows = (first_query + jnp.arange(queries, dtype=jnp.int32))[:, None]
-    columns = jnp.arange(keys, dtype=jnp.int32)
+    rows = (first_query + jnp.arange(queries, dtype=jnp.int32))[None, None, :, None]
+    columns = jnp.arange(keys, dtype=jnp.int32)[None, None, None, :]
     lower, upper = (options.lower, options.upper) if bands is None else map(_per_sequence, bands.T)
     visible = (lower <= columns - rows) & (columns - rows <= upper)
     if query_lengths is not None:

@@ -87,6 +87,22 @@ def test_options(options):
     assert_same_as_jax(QUERY, KEY, VALUE, **options)
 
 
+@pytest.mark.parametrize("implementation", ["fused", "xla"])
+def test_under_strict_promotion(implementation):
+    lengths = np.array([4, 7], np.int32)
+    case = Case.draw(
+        *(B, T, S, N, K, H),
+        scale=np.float16(0.25),
+        local_window_size=(np.int8(3), 2),
+        query_offset=lengths,
+        query_seq_lengths=lengths,
+        key_value_seq_lengths=lengths + 3,
+    )
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        results = case.run(implementation)
+    assert_right(case, results)
+
+
 def test_lower_ranks():
     assert_same_as_jax(QUERY[0], KEY[0], VALUE[0], return_residual=True)
     assert_same_as_jax(QUERY[0], KEY[:1], VALUE[:1], is_causal=True)
