@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn import _dropout, _precision
 from jax_attn._band import band
-from jax_attn._conversions import as_array, as_int32, wide_dtype
+from jax_attn._conversions import as_array, as_ids, as_int32, wide_dtype
 from jax_attn._options import Options
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
@@ -19,16 +20,24 @@ def normalise(
     query: Any,
     key: Any,
     value: Any,
-    bias: Any,
-    mask: Any,
+    bias: Any = None,
+    mask: Any = None,
     *,
     scale: Any,
     is_causal: Any,
-    query_seq_lengths: Any,
-    key_value_seq_lengths: Any,
     local_window_size: Any,
     implementation: Any,
-    query_offset: Any,
+    logits_soft_cap: Any,
+    sinks: Any,
+    dropout_rate: Any,
+    dropout_rng: Any,
+    broadcast_dropout: Any,
+    precision: Any,
+    reproducible: Any,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    segment_ids: Any = None,
+    query_offset: Any = 0,
 ) -> tuple[dict[str, Array], Options]:
     """Returns the operands that are present, all at full rank, and the static options."""
     if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
@@ -39,7 +48,14 @@ def normalise(
     batch, queries, heads, head_size = operands["query"].shape
     _, keys, key_heads, _ = operands["key"].shape
     logits_shape = (batch, heads, queries, keys)
-    static: dict[str, Any] = {"requires_kernel": implementation in ("fused", "cudnn")}
+    level = _precision.level(precision)
+    static: dict[str, Any] = {
+        "requires_kernel": implementation in ("fused", "cudnn"),
+        "soft_cap": _soft_cap(logits_soft_cap),
+        "dropout_rate": _dropout.checked_rate(dropout_rate),
+        "precision": level if operands["query"].dtype == jnp.float32 else None,
+        "reproducible": static_flag(reproducible, "reproducible"),
+    }
 
     if bias is not None:
         operands["bias"] = _like_logits(bias, "bias", logits_shape)
@@ -51,6 +67,13 @@ def normalise(
         operands["query_lengths"] = _lengths(query_seq_lengths, "query_seq_lengths", batch)
     if key_value_seq_lengths is not None:
         operands["key_lengths"] = _lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
+    if segment_ids is not None:
+        operands |= _segments(segment_ids, batch, queries, keys)
+    if sinks is not None:
+        operands["sinks"] = _sinks(sinks, batch, heads)
+    broadcast = static_flag(broadcast_dropout, "broadcast_dropout")
+    if static["dropout_rate"]:
+        operands |= _dropout.draw_words(dropout_rng, logits_shape, broadcast=broadcast)
 
     if scale is None:
         static["scale"] = 1 / math.sqrt(max(head_size, 1))
@@ -130,6 +153,50 @@ def _lengths(value: Any, name: str, batch: int) -> Array:
     if lengths.shape != (batch,):
         raise ValueError(f"{name} must have shape ({batch},), got {lengths.shape}")
     return lengths
+
+
+def _segments(segment_ids: Any, batch: int, queries: int, keys: int) -> dict[str, Array]:
+    # A list of two lists of numbers is a batch of two, and not a pair.
+    is_pair = isinstance(segment_ids, tuple) or (
+        isinstance(segment_ids, list) and any(getattr(x, "ndim", 0) == 2 for x in segment_ids)
+    )
+    if is_pair and len(segment_ids) != 2:
+        raise ValueError(f"segment_ids must be one array or a pair, got {len(segment_ids)} arrays")
+    if not is_pair and queries != keys:
+        raise ValueError(
+            f"segment_ids must be a (query ids, key ids) pair when there are {queries} queries "
+            f"and {keys} keys"
+        )
+    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids")
+    for ids, length in zip(sides, (queries, keys), strict=True):
+        if ids.shape not in ((batch, length), (1, length), (length,)):
+            raise ValueError(f"segment_ids must have shape ({batch}, {length}), got {ids.shape}")
+    return {
+        "query_segments": jnp.broadcast_to(sides[0], (batch, queries)),
+        "key_segments": jnp.broadcast_to(sides[1], (batch, keys)),
+    }
+
+
+def _soft_cap(cap: Any) -> float | None:
+    if cap is None:
+        return None
+    if isinstance(cap, jax.core.Tracer):
+        raise TypeError("logits_soft_cap must be a Python number, got a traced value")
+    if not isinstance(cap, numbers.Real) and getattr(cap, "shape", None) != ():
+        raise TypeError(f"logits_soft_cap must be a number or None, got {cap!r}")
+    limits = jnp.finfo(jnp.float32)
+    if not float(limits.tiny) <= float(cap) <= float(limits.max):
+        raise ValueError(f"logits_soft_cap must be positive and finite in float32, got {cap}")
+    return float(cap)
+
+
+def _sinks(value: Any, batch: int, heads: int) -> Array:
+    sinks = as_array(value, "sinks")
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape ({heads},), one a query head, got {sinks.shape}")
+    if jnp.issubdtype(sinks.dtype, jnp.complexfloating):
+        raise TypeError(f"sinks must be real, got {sinks.dtype}")
+    return jnp.broadcast_to(sinks.astype(wide_dtype(sinks)), (batch, heads))
 
 
 def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Array:

@@ -5,12 +5,15 @@ from typing import Literal, overload
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_attn import _arguments, _backends, _primitives, _reference
+from jax_attn._options import Options
 
 Implementation = Literal["fused", "cudnn", "xla"] | None
 Window = ArrayLike | tuple[ArrayLike, ArrayLike] | None
+SegmentIds = ArrayLike | tuple[ArrayLike, ArrayLike] | None
 
 
 @overload
@@ -28,7 +31,15 @@ def dot_product_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: Literal[False] = False,
+    segment_ids: SegmentIds = None,
     query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
 ) -> Array: ...
 
 
@@ -47,7 +58,15 @@ def dot_product_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: Literal[True],
+    segment_ids: SegmentIds = None,
     query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
 ) -> tuple[Array, Array]: ...
 
 
@@ -65,7 +84,15 @@ def dot_product_attention(
     local_window_size: Window = None,
     implementation: Implementation = None,
     return_residual: bool = False,
+    segment_ids: SegmentIds = None,
     query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
 ) -> Array | tuple[Array, Array]:
     """Scaled dot-product attention: `jax.nn.dot_product_attention` on fused kernels.
 
@@ -89,7 +116,16 @@ def dot_product_attention(
         `"cudnn"`, takes a kernel or raises with the reason. `"xla"` takes plain JAX.
       return_residual: also return the log-sum-exp, (B, T, N), in the inputs' dtype and with its
         gradient stopped.
+      segment_ids: (B, T) integers, or a pair of (B, T) for queries and (B, S) for keys. A query
+        sees the keys that have its id. Ids may come in any order.
       query_offset: an integer or (B,) integers, the position of query 0 among the keys.
+      logits_soft_cap: replaces each scaled score x by `cap * tanh(x / cap)`, before the bias.
+      sinks: (N,), one more logit for each head, which takes weight and has no value.
+      dropout_rate: the share of weights that is set to zero; the others grow to make up for it.
+      dropout_rng: a JAX key, needed if the rate is above 0.
+      broadcast_dropout: use one pattern for the whole batch and all heads.
+      precision: for float32 inputs, as in `jax.lax.dot`. The default is TF32 on a GPU.
+      reproducible: give the same bits in every run, gradients included, at some cost in speed.
 
     Returns:
       The output, (B, T, N, Hv), and the log-sum-exp if it was asked for.
@@ -106,7 +142,15 @@ def dot_product_attention(
         key_value_seq_lengths=key_value_seq_lengths,
         local_window_size=local_window_size,
         implementation=implementation,
+        segment_ids=segment_ids,
         query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
     )
     if _arguments.static_flag(return_residual, "return_residual"):
         return out, jax.lax.stop_gradient(lse).astype(out.dtype)
@@ -126,7 +170,15 @@ def attention_with_lse(
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: Window = None,
     implementation: Implementation = None,
+    segment_ids: SegmentIds = None,
     query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
 ) -> tuple[Array, Array]:
     """`dot_product_attention` that also returns a differentiable log-sum-exp.
 
@@ -146,28 +198,38 @@ def attention_with_lse(
         key_value_seq_lengths=key_value_seq_lengths,
         local_window_size=local_window_size,
         implementation=implementation,
+        segment_ids=segment_ids,
         query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
     )
-    is_empty = any(0 in operands[name].shape for name in ("query", "value"))
-    if implementation == "xla" or is_empty:
-        out, lse = _reference.attention(options, **operands)
-    elif reason := _beyond_every_kernel(operands):
-        on_gpu = jax.default_backend() == "gpu"
-        _backends.fall_back(reason, required=options.requires_kernel, on_gpu=on_gpu)
-        out, lse = _reference.attention(options, **operands)
-    else:
-        out, lse = _primitives.attention(operands, options)
-
+    out, lse = attend(operands, options, implementation)
     added_axes = tuple(range(4 - max(jnp.asarray(query).ndim, 1)))
     return out.squeeze(added_axes), lse.swapaxes(1, 2).squeeze(added_axes)
+
+
+def attend(
+    operands: dict[str, Array], options: Options, implementation: Implementation
+) -> tuple[Array, Array]:
+    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
+    is_empty = any(0 in operands[name].shape for name in ("query", "value"))
+    if implementation == "xla" or is_empty:
+        return _reference.attention(operands, options)
+    if reason := _beyond_every_kernel(operands):
+        on_gpu = jax.default_backend() == "gpu"
+        _backends.fall_back(reason, required=options.requires_kernel, on_gpu=on_gpu)
+        return _reference.attention(operands, options)
+    return _primitives.attention(operands, options)
 
 
 def _beyond_every_kernel(operands: dict[str, Array]) -> str | None:
     if (dtype := operands["query"].dtype) not in _backends.KERNEL_DTYPES:
         return f"no kernel takes {dtype}"
-    for name in ("bias", "mask"):
-        if name in operands:
-            return f"no kernel takes a {name}"
     if "scales" in operands and operands["scales"].ndim > 1:
         return "no kernel takes a scale that varies within a sequence"
     return None

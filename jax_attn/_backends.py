@@ -4,35 +4,17 @@ import abc
 import functools
 import os
 import warnings
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+import numpy as np
 
-from jax_attn import _native
+from jax_attn import _native, _workspace
+from jax_attn._options import Options
+from jax_attn._workspace import Arrays
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
-
-
-class Sizes(NamedTuple):
-    batch: int
-    queries: int
-    keys: int
-    query_heads: int
-    key_heads: int
-    head_size: int
-    value_head_size: int
-
-    @classmethod
-    def of(cls, query: jax.Array, value: jax.Array) -> "Sizes":
-        batch, queries, query_heads, head_size = query.shape
-        _, keys, key_heads, value_head_size = value.shape
-        return cls(batch, queries, keys, query_heads, key_heads, head_size, value_head_size)
-
-    @property
-    def widest_head(self) -> int:
-        return max(self.head_size, self.value_head_size)
 
 
 class Backend(abc.ABC):
@@ -40,16 +22,20 @@ class Backend(abc.ABC):
 
     target_prefix = "jax_attn"
     head_size_multiple = 1
+    parallel_tiles = 64  # that are enough to occupy the device
 
     @abc.abstractmethod
     def describe(self) -> str:
         """The name of the kernels in use."""
 
-    def refusal(self, dtype: DTypeLike, sizes: Sizes) -> str | None:
+    def refusal(self, widest_head: int) -> str | None:
         """Why no kernel takes such a call, if none does."""
         return None
 
-    def workspace_floats(self, operation: str, sizes: Sizes) -> int | None:
+    def attributes(self) -> dict[str, Any]:
+        return {}
+
+    def workspace_floats(self, operation: str, operands: Arrays, options: Options) -> int | None:
         return None
 
 
@@ -59,63 +45,73 @@ class CpuBackend(Backend):
 
 
 class CudaBackend(Backend):
-    # TMA wants every head to start on 16 bytes.
+    """Compute capabilities are numbers here: 86 for 8.6."""
+
+    # Every head is to start on 16 bytes.
     head_size_multiple = 8
-    _HEAD_SIZE_BUCKETS = (64, 128, 256)
-    _FAMILY, _COMPUTE_CAPABILITY = "sm90", "9.0"
+    parallel_tiles = 1536
+    _PORTABLE, _HOPPER = 80, 90
 
     def describe(self) -> str:
-        return self._FAMILY
+        on_hopper = self.local_compute_capabilities() == {self._HOPPER}
+        if on_hopper and self._chosen_family() != self._PORTABLE:
+            return "sm90, and sm80 for float32"
+        return "sm80"
 
-    def is_built(self) -> bool:
-        return _native.cuda is not None
+    def built_architectures(self) -> list[str]:
+        """Compute capabilities, and "ptx" if the driver can compile for any other."""
+        return _native.cuda.architectures.split() if _native.cuda else []
 
-    def local_compute_capabilities(self) -> set[str]:
+    def local_compute_capabilities(self) -> set[int]:
         try:
-            return {device.compute_capability for device in jax.local_devices(backend="cuda")}
+            devices = jax.local_devices(backend="cuda")
         except RuntimeError:
             return set()
+        return {int(device.compute_capability.replace(".", "")) for device in devices}
 
-    def refusal(self, dtype: DTypeLike, sizes: Sizes) -> str | None:
-        if reason := self._device_refusal():
-            return reason
-        if dtype == jnp.float32:
-            return "the CUDA kernels take bfloat16 or float16, not float32"
-        if sizes.widest_head > (largest := self._HEAD_SIZE_BUCKETS[-1]):
-            return f"the CUDA kernels take head sizes up to {largest}, not {sizes.widest_head}"
+    def refusal(self, widest_head: int) -> str | None:
+        chosen = self._chosen_family()
+        # With no GPU here, the program is being lowered for one elsewhere: assume that it fits.
+        for capability in sorted(self.local_compute_capabilities()):
+            if reason := self._device_refusal(capability, chosen):
+                if chosen:
+                    raise ValueError(f"JAX_ATTN_KERNELS is 'sm{chosen}', but {reason}")
+                return reason
+        if widest_head > (largest := _workspace.HEAD_SIZE_BUCKETS[-1]):
+            return f"the CUDA kernels take head sizes up to {largest}, not {widest_head}"
         return None
 
-    def _device_refusal(self) -> str | None:
-        # With no GPU here, the program is being lowered for one elsewhere: assume that it fits.
-        local = self.local_compute_capabilities()
-        unserved = sorted(local - {self._COMPUTE_CAPABILITY})
-        reason = None
-        if local and not self.is_built():
-            reason = "this build has no CUDA kernels (reinstall it with JAX_ATTN_PLATFORM=cuda)"
-        elif unserved:
-            reason = (
-                f"this build has kernels for compute capability {self._COMPUTE_CAPABILITY}, "
-                f"and the GPU has {unserved[0]}"
-            )
-        chosen = os.environ.get("JAX_ATTN_KERNELS")
-        if chosen and chosen != self._FAMILY:
-            raise ValueError(f"JAX_ATTN_KERNELS is {chosen!r}; this build has {self._FAMILY!r}")
-        if chosen and reason:
-            raise ValueError(f"JAX_ATTN_KERNELS is {chosen!r}, but {reason}")
-        return reason
+    def attributes(self) -> dict[str, Any]:
+        chosen = self._chosen_family()
+        return {"family": np.int32(chosen)} if chosen else {}
 
-    def workspace_floats(self, operation: str, sizes: Sizes) -> int:
-        """Sized from shapes alone. The launcher plans within what it is given."""
-        counter_and_alignment, largest_query_tile, statistics_per_query = 256, 128, 2
-        if operation == "forward":
-            return counter_and_alignment
-        bucket = next(size for size in self._HEAD_SIZE_BUCKETS if size >= sizes.widest_head)
-        rows = -(-sizes.queries // largest_query_tile) * largest_query_tile
-        per_sequence = sizes.query_heads * rows * (bucket + statistics_per_query)
-        if sizes.query_heads != sizes.key_heads:
-            # dK and dV in float32, should a group of heads be split between blocks.
-            per_sequence += sizes.keys * sizes.key_heads * (sizes.head_size + sizes.value_head_size)
-        return counter_and_alignment + sizes.batch * per_sequence
+    def workspace_floats(self, operation: str, operands: Arrays, options: Options) -> int:
+        return _workspace.cuda_floats(operation, operands, options)
+
+    def _chosen_family(self) -> int | None:
+        families = {f"sm{family}": family for family in (self._PORTABLE, self._HOPPER)}
+        name = os.environ.get("JAX_ATTN_KERNELS")
+        if name and name not in families:
+            raise ValueError(f"JAX_ATTN_KERNELS is {name!r}; it must be one of {list(families)}")
+        return families[name] if name else None
+
+    def _device_refusal(self, capability: int, chosen: int | None) -> str | None:
+        built = self.built_architectures()
+        gpu = f"the GPU has {capability // 10}.{capability % 10}"
+        if not built:
+            return "this build has no CUDA kernels (reinstall it with JAX_ATTN_PLATFORM=cuda)"
+        if capability < self._PORTABLE:
+            return f"the kernels need compute capability 8.0 or later, and {gpu}"
+        if chosen == self._HOPPER and capability != self._HOPPER:
+            return f"those kernels need compute capability 9.0, and {gpu}"
+        # Machine code also runs on the later GPUs of its major version.
+        fitting = map(str, range(capability // 10 * 10, capability + 1))
+        if not {"ptx", *fitting} & set(built):
+            return (
+                f"this build has kernels for {', '.join(f'sm_{name}' for name in built)}, and "
+                f"{gpu} (reinstall it with JAX_ATTN_ARCHS={capability})"
+            )
+        return None
 
 
 BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}

@@ -1,7 +1,9 @@
 """Turns arguments into arrays, with errors that name the argument."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -30,3 +32,27 @@ def as_int32(value: Any, name: str) -> Array:
     limits = jnp.iinfo(array.dtype)
     clipped = array.clip(max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX))
     return jnp.asarray(clipped.astype(jnp.int32))
+
+
+def as_ids(values: Sequence[Any], name: str) -> list[Array]:
+    """int32 arrays whose elements are equal exactly where those of `values` are."""
+    arrays = [x if isinstance(x, np.ndarray) else as_array(x, name) for x in values]
+    for array in arrays:
+        if not (jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_):
+            raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    if all(_fits_int32(array) for array in arrays) or {x.dtype.name for x in arrays} == {"uint32"}:
+        return [jnp.asarray(array.astype(jnp.int32)) for array in arrays]
+
+    # Wrapping would merge ids such as 0 and 2^32, so each is replaced by its rank among all.
+    library = np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
+    if library is jnp and not jax.config.jax_enable_x64:
+        raise TypeError(f"{name} must fit int32, or have one dtype for queries and keys")
+    wide = [array.astype(np.int64) for array in arrays]
+    ordered = library.sort(library.concatenate([array.ravel() for array in wide]))
+    return [jnp.asarray(library.searchsorted(ordered, x).astype(np.int32)) for x in wide]
+
+
+def _fits_int32(array: Any) -> bool:
+    if np.can_cast(array.dtype, np.int32):
+        return True
+    return isinstance(array, np.ndarray) and np.array_equal(array, array.astype(np.int32))

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from jax.lax import Precision
+
 INT32_MAX = 2**31 - 1
 
 
@@ -15,4 +17,10 @@ class Options:
     scale: float = 1.0
     lower: int = -INT32_MAX
     upper: int = INT32_MAX
+    soft_cap: float | None = None
+    dropout_rate: float = 0.0
+    precision: Precision | None = None  # of float32 inputs only
+    reproducible: bool = False
     requires_kernel: bool = False
+    # Of the backward primitive: which of the gradients that cost extra work it is to give.
+    extra_gradients: tuple[str, ...] = ()

@@ -1,84 +1,89 @@
 """The kernels' mathematics in plain JAX."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn import _dropout
 from jax_attn._conversions import wide_dtype
 from jax_attn._options import Options
+from jax_attn._visibility import Arrays, live, positions, visible, zero_padding
 
 # How many logits `chunked_attention` holds at once, unless the smallest chunk has more.
 _CHUNK_LOGITS = 2**24
 _SMALLEST_CHUNK = 64
 
-
-def zero_padding(array: Array, lengths: Array | None, first: Array | int = 0) -> Array:
-    """Clears the positions of a (B, T, N, H) array past its lengths, NaN included."""
-    if lengths is None:
-        return array
-    live = first + jnp.arange(array.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
-    return jnp.where(live[:, :, None, None], array, 0)
+# The axis of queries, in the operands that have one.
+_QUERY_AXES = {"query": 1, "query_segments": 1, "query_words": 2, "bias": 2, "mask": 2}
 
 
-def attention(
-    options: Options,
-    query: Array,
-    key: Array,
-    value: Array,
-    *,
-    scales: Array | None = None,
-    query_lengths: Array | None = None,
-    key_lengths: Array | None = None,
-    bands: Array | None = None,
-    bias: Array | None = None,
-    mask: Array | None = None,
-    first_query: Array | int = 0,
-) -> tuple[Array, Array]:
-    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
+def attention(operands: Arrays, options: Options, rows: Array | None = None) -> tuple[Array, Array]:
+    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T).
+
+    If the operands hold only some of the queries, `rows` gives their positions.
+    """
+    query, value = operands["query"], operands["value"]
     batch, queries, heads, head_size = query.shape
     _, keys, key_heads, value_head_size = value.shape
     groups = (key_heads, heads // key_heads)
-    wide = wide_dtype(query)
+    rows = positions(queries) if rows is None else rows
+    live_queries, live_keys = live(operands, "query", rows), live(operands, "key", positions(keys))
+    multiply = functools.partial(
+        jnp.einsum, precision=options.precision, preferred_element_type=wide_dtype(query)
+    )
 
-    logits = jnp.einsum(
+    scores = multiply(
         "btkgh,bskh->bkgts",
-        zero_padding(query, query_lengths, first_query).reshape(batch, queries, *groups, head_size),
-        zero_padding(key, key_lengths),
-        preferred_element_type=wide,
+        zero_padding(query, live_queries).reshape(batch, queries, *groups, head_size),
+        zero_padding(operands["key"], live_keys),
     ).reshape(batch, heads, queries, keys)
-    logits *= options.scale if scales is None else _as_logit_scale(scales).astype(wide)
-    if bias is not None:
-        logits += bias.astype(wide)
-
-    rows = (first_query + jnp.arange(queries, dtype=jnp.int32))[None, None, :, None]
-    columns = jnp.arange(keys, dtype=jnp.int32)[None, None, None, :]
-    lower, upper = (options.lower, options.upper) if bands is None else map(_per_sequence, bands.T)
-    visible = (lower <= columns - rows) & (columns - rows <= upper)
-    if query_lengths is not None:
-        visible &= rows < _per_sequence(query_lengths)
-    if key_lengths is not None:
-        visible &= columns < _per_sequence(key_lengths)
-    if mask is not None:
-        visible &= mask
-
-    weights, lse = _softmax(jnp.where(visible, logits, -jnp.inf))
-    out = jnp.einsum(
+    weights, lse = _weights(_logits(scores, operands, options, rows), operands, options)
+    out = multiply(
         "bkgts,bskh->btkgh",
         weights.astype(value.dtype).reshape(batch, *groups, queries, keys),
-        zero_padding(value, key_lengths),
-        preferred_element_type=wide,
+        zero_padding(value, live_keys),
     ).reshape(batch, queries, heads, value_head_size)
-    return zero_padding(out, query_lengths, first_query).astype(query.dtype), lse
+    return zero_padding(out, live_queries).astype(query.dtype), lse
 
 
-def _per_sequence(values: Array) -> Array:
-    return values[:, None, None, None]
+def _logits(scores: Array, operands: Arrays, options: Options, rows: Array) -> Array:
+    batch, _, _, keys = scores.shape
+    if (scales := operands.get("scales")) is None:
+        logits = scores * options.scale
+    else:
+        scales = scales[:, None, None, None] if scales.ndim == 1 else scales
+        logits = scores * scales.astype(scores.dtype)
+    if options.soft_cap is not None:
+        logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
+    if "bias" in operands:
+        logits += _for_each_entry(operands["bias"].astype(scores.dtype), batch)
+    is_seen = visible(operands, options, rows, keys)
+    if "mask" in operands:
+        is_seen &= _for_each_entry(operands["mask"], batch)
+    return jnp.where(is_seen, logits, -jnp.inf)
 
 
-def _as_logit_scale(scales: Array) -> Array:
-    return _per_sequence(scales) if scales.ndim == 1 else scales
+def _for_each_entry(array: Array, batch: int) -> Array:
+    """After `vmap`, neighbouring entries of the batch may share one of a bias or a mask."""
+    own = array.shape[0]
+    return array if own in (1, batch) else jnp.repeat(array, batch // own, axis=0)
+
+
+def _weights(logits: Array, operands: Arrays, options: Options) -> tuple[Array, Array]:
+    if "sinks" in operands:
+        sinks = operands["sinks"].astype(logits.dtype)[:, :, None, None]
+        sinks = jnp.broadcast_to(sinks, (*logits.shape[:3], 1))
+        weights, lse = _softmax(jnp.concatenate([logits, sinks], axis=-1))
+        weights = weights[..., :-1]
+    else:
+        weights, lse = _softmax(logits)
+    if rate := options.dropout_rate:
+        kept = _dropout.kept(rate, operands["query_words"], operands["key_words"])
+        weights = jnp.where(kept, weights * _dropout.gain(rate), 0)
+    return weights, lse
 
 
 @jax.custom_jvp
@@ -103,30 +108,38 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     )
 
 
-def chunked_attention(
-    options: Options, query: Array, key: Array, value: Array, **per_sequence: Array
-) -> tuple[Array, Array]:
+def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]:
     """`attention`, some queries at a time. Memory is linear in T and S, in derivatives too."""
-    batch, queries, heads, head_size = query.shape
-    if not all(isinstance(size, int) for size in query.shape + key.shape):
-        return attention(options, query, key, value, **per_sequence)
-    size = max(_CHUNK_LOGITS // (batch * heads * key.shape[1]), _SMALLEST_CHUNK)
+    batch, queries, heads, _ = operands["query"].shape
+    keys = operands["key"].shape[1]
+    if not all(isinstance(size, int) for size in (batch, queries, heads, keys)):
+        return attention(operands, options)
+    size = max(_CHUNK_LOGITS // (batch * heads * keys), _SMALLEST_CHUNK)
     if queries <= size:
-        return attention(options, query, key, value, **per_sequence)
+        return attention(operands, options)
 
     count = -(-queries // size)
-    padded = jnp.pad(query, ((0, 0), (0, count * size - queries), (0, 0), (0, 0)))
-    chunks = jnp.moveaxis(padded.reshape(batch, count, size, heads, head_size), 1, 0)
-    # The loop sums their gradients over the chunks, which 16 bits would do badly.
-    wide_key, wide_value = key.astype(jnp.float32), value.astype(jnp.float32)
+    chunks, shared = {}, {}
+    for name, x in operands.items():
+        if name in _QUERY_AXES and x.shape[_QUERY_AXES[name]] > 1:
+            chunks[name] = _split(x, _QUERY_AXES[name], count, size)
+        else:
+            # The loop sums its gradient over the chunks, which 16 bits would do badly.
+            shared[name] = x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     @jax.checkpoint
-    def attend(chunk_and_start: tuple[Array, Array]) -> Any:
-        chunk, start = chunk_and_start
-        key, value = wide_key.astype(chunk.dtype), wide_value.astype(chunk.dtype)
-        return attention(options, chunk, key, value, first_query=start, **per_sequence)
+    def attend(chunk_and_rows: tuple[Arrays, Array]) -> Any:
+        chunk, rows = chunk_and_rows
+        narrow = {name: x.astype(operands[name].dtype) for name, x in shared.items()}
+        return attention(narrow | chunk, options, rows)
 
-    out, lse = jax.lax.map(attend, (chunks, size * jnp.arange(count, dtype=jnp.int32)))
+    out, lse = jax.lax.map(attend, (chunks, positions(count * size).reshape(count, size)))
     out = jnp.moveaxis(out, 0, 1).reshape(batch, count * size, heads, -1)
     lse = jnp.moveaxis(lse, 0, 2).reshape(batch, heads, count * size)
     return out[:, :queries], lse[:, :, :queries]
+
+
+def _split(array: Array, axis: int, count: int, size: int) -> Array:
+    padding = [(0, count * size - array.shape[axis] if i == axis else 0) for i in range(array.ndim)]
+    shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
+    return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)

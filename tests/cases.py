@@ -1,14 +1,15 @@
 """Builds attention calls, runs them, and judges the results."""
 
 import dataclasses
-import functools
+import inspect
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_attn
-from tests import oracle
+from jax_attn import _backends
+from tests import baseline, oracle
 from tests.oracle import Results
 
 
@@ -62,51 +63,56 @@ class Case:
     def scale(self):
         return float(self.options.get("scale", self.query.shape[-1] ** -0.5))
 
+    def with_options(self, **options):
+        return dataclasses.replace(self, options=self.options | options)
+
+    def _options_of(self, function):
+        names = inspect.signature(function).parameters
+        return {name: x for name, x in self.options.items() if name in names}
+
     @property
-    def visible(self):
-        options = {name: x for name, x in self.options.items() if name != "scale"}
-        return oracle.visible_pairs(*self.query.shape[:2], self.key.shape[1], **options)
+    def rules(self):
+        batch, queries, heads, _ = self.query.shape
+        keys, bias = self.key.shape[1], self.options.get("bias")
+        visible = oracle.visible_pairs(batch, queries, keys, **self._options_of(oracle.visible_pairs))
+        if bias is not None:
+            visible = visible & (bias.astype(np.float32) != -np.inf)
+        dropout = None
+        if self.options.get("dropout_rate"):
+            shape = (batch, heads, queries, keys)
+            dropout = oracle.dropout_factors(shape, **self._options_of(oracle.dropout_factors))
+        cap, sinks = self.options.get("logits_soft_cap"), self.options.get("sinks")
+        return oracle.Logits(visible, self.scale, cap, bias, sinks, dropout)
+
+    @property
+    def in_tf32(self):
+        device = jax.config.jax_default_device or jax.devices()[0]
+        backend = _backends.BACKENDS["cpu" if device.platform == "cpu" else "cuda"]
+        is_default = self.query.dtype == np.float32 and "precision" not in self.options
+        return is_default and isinstance(backend, _backends.CudaBackend)
 
     def run(self, implementation="fused"):
+        """A bias and sinks are differentiated too."""
+
         def is_traced(option):
-            return any(isinstance(x, np.ndarray | np.generic) for x in jax.tree.leaves(option))
+            leaves = jax.tree.leaves(option)
+            return any(isinstance(x, np.ndarray | np.generic | jax.Array) for x in leaves)
 
         traced = {name: x for name, x in self.options.items() if is_traced(x)}
 
         @jax.jit
         def step(inputs, cotangents, traced):
-            attention = functools.partial(
-                jax_attn.attention_with_lse, implementation=implementation, **self.options | traced
-            )
-            results, pull_back = jax.vjp(attention, *inputs)
+            def attention(query, key, value, bias, sinks):
+                options = self.options | traced | {"implementation": implementation, "sinks": sinks}
+                if "cu_seqlens_q" not in options:
+                    return jax_attn.attention_with_lse(query, key, value, **options | {"bias": bias})
+                results = jax_attn.varlen_attention(query[0], key[0], value[0], return_lse=True, **options)
+                return tuple(x[None] for x in results)
+
+            results, pull_back = jax.vjp(attention, *inputs, traced.get("bias"), traced.get("sinks"))
             return Results(*results, *pull_back(cotangents))
 
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), traced))
-
-
-# A GPU is to sum each product in one run, as it does at any real size. XLA splits the sums of these
-# tiny ones to fill the device, and autotuning could choose another order each time.
-_ONE_SUM_A_PRODUCT = {"xla_gpu_autotune_level": 0, "xla_disable_hlo_passes": "splitk-rewriter"}
-
-
-@functools.partial(jax.jit, compiler_options=_ONE_SUM_A_PRODUCT)
-def _plain_jax(query, key, value, d_out, d_lse, visible, scale):
-    """The textbook formula, with the roundings of `jax.nn.dot_product_attention`.
-
-    It runs on the device under test, because precision is the device's too: tensor cores truncate
-    their float32 sums.
-    """
-
-    def attention(query, key, value):
-        key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-        logits = scale * jnp.einsum("btnh,bsnh->bnts", query, key, preferred_element_type="float32")
-        logits = jnp.where(visible, logits, -1e30)
-        weights = (jax.nn.softmax(logits) * visible).astype(value.dtype)
-        lse = jnp.where(visible.any(-1), jax.nn.logsumexp(logits, axis=-1), -jnp.inf)
-        return jnp.einsum("bnts,bsnh->btnh", weights, value), lse.swapaxes(1, 2)
-
-    results, pull_back = jax.vjp(attention, query, key, value)
-    return Results(*results, *pull_back((d_out, d_lse)))
 
 
 def _root_mean_square(x):
@@ -116,28 +122,32 @@ def _root_mean_square(x):
 def assert_right(case, results=None):
     """Within twice the error of plain JAX at the same precision, plus a floor from the inputs."""
     results = case.run() if results is None else results
-    arguments = (*case.inputs, case.d_out, case.d_lse, case.visible, case.scale)
+    rules = case.rules
+    arguments = (*case.inputs, case.d_out, case.d_lse, rules)
     expected, sizes, largest_logit = oracle.attention(*arguments)
-    plain = jax.device_get(_plain_jax(*arguments))
+    plain = jax.device_get(baseline.attention(*arguments, in_tf32=case.in_tf32))
 
     # A float32 logit's absolute error is its weight's relative error.
     logit_roundoff = float(np.finfo(np.float32).eps) * (1 + largest_logit)
-    for name, got, want, size, baseline in zip(
+    for name, got, want, size, plain_result in zip(
         Results._fields, results, expected, sizes, plain, strict=True
     ):
-        dtype = np.float32 if name == "lse" else case.query.dtype
-        assert (got.shape, got.dtype) == (want.shape, dtype), name
-        got, baseline = got.astype(np.float64), baseline.astype(np.float64)
-        # Where nothing is seen the answer is exact: zero, or -inf.
-        exact = np.broadcast_to(_sees_nothing(case, name), want.shape)
+        if want is None:
+            assert got is None, name
+            continue
+        assert (got.shape, got.dtype) == (want.shape, plain_result.dtype), name
+        roundoff = _unit_roundoff(case, name, got.dtype)
+        got, plain_result = got.astype(np.float64), plain_result.astype(np.float64)
+        # Where nothing is seen the answer is exact: zero, -inf or the sink.
+        exact = np.broadcast_to(_sees_nothing(rules, name), want.shape)
         np.testing.assert_array_equal(got[exact], want[exact], err_msg=name)
         if exact.all():
             continue
         error, plain_error = (
             np.abs(got[~exact] - want[~exact]),
-            np.abs(baseline[~exact] - want[~exact]),
+            np.abs(plain_result[~exact] - want[~exact]),
         )
-        floor = size[~exact] * (float(jnp.finfo(dtype).eps) / 2 + logit_roundoff)
+        floor = size[~exact] * (roundoff + logit_roundoff)
         assert _root_mean_square(error) <= (
             2 * _root_mean_square(plain_error) + _root_mean_square(floor)
         ), name
@@ -145,10 +155,24 @@ def assert_right(case, results=None):
         assert error.max() <= 2 * plain_error.max() + 3 * floor.max(), name
 
 
-def _sees_nothing(case, name):
-    visible = case.visible.any(axis=1)
-    hidden = ~visible.any(axis=1 if name in ("d_key", "d_value") else 2)
-    return hidden[:, :, None] if name == "lse" else hidden[:, :, None, None]
+def _unit_roundoff(case, name, dtype):
+    """Of a result's own dtype or, if that is finer, of the operands of the products behind it."""
+    own = float(jnp.finfo(dtype).eps) / 2
+    if name == "lse":
+        return own
+    tf32 = 2.0**-baseline.TF32_FRACTION_BITS
+    return max(own, (tf32 if case.in_tf32 else float(jnp.finfo(case.query.dtype).eps)) / 2)
+
+
+def _sees_nothing(rules, name):
+    if name == "d_sinks":
+        return False
+    if name == "d_bias":
+        return oracle.sum_to_shape(rules.visible, rules.bias.shape) == 0
+    if name in ("d_key", "d_value"):
+        return ~rules.visible.any(axis=(1, 2))[:, :, None, None]
+    hidden = ~rules.visible.any(axis=3).swapaxes(1, 2)
+    return hidden if name == "lse" else hidden[..., None]
 
 
 def assert_close(got, want, dtype="bfloat16"):

@@ -1,7 +1,9 @@
 """Attention and its gradients in float64 NumPy. It shares no code with the package."""
 
+import itertools
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 
@@ -11,6 +13,19 @@ class Results(NamedTuple):
     d_query: object
     d_key: object
     d_value: object
+    d_bias: object = None
+    d_sinks: object = None
+
+
+class Logits(NamedTuple):
+    """All that makes logits and weights of the scores, as dense arrays."""
+
+    visible: object
+    scale: float
+    soft_cap: object = None
+    bias: object = None
+    sinks: object = None
+    dropout: object = None  # each weight's factor
 
 
 def visible_pairs(
@@ -24,8 +39,15 @@ def visible_pairs(
     query_seq_lengths=None,
     key_value_seq_lengths=None,
     mask=True,
+    segment_ids=None,
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
 ):
     """A dense (B, 1 or N, T, S) mask, straight from the definitions."""
+    if cu_seqlens_q is not None:
+        band = {"is_causal": is_causal, "local_window_size": local_window_size}
+        key_offsets = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
+        return _packed_pairs(_extents(cu_seqlens_q, queries), _extents(key_offsets, keys), queries, keys, band)
 
     def per_sequence(values):
         return np.broadcast_to(np.asarray(values, np.int64), (batch,))[:, None, None, None]
@@ -42,10 +64,44 @@ def visible_pairs(
         visible &= row < per_sequence(query_seq_lengths)
     if key_value_seq_lengths is not None:
         visible &= column < per_sequence(key_value_seq_lengths)
+    if segment_ids is not None:
+        rows, columns = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        visible &= rows[:, None, :, None] == columns[:, None, None, :]
     return visible
 
 
-def attention(query, key, value, d_out, d_lse, visible, scale):
+def _extents(offsets, tokens):
+    ordered = np.maximum.accumulate(np.clip(offsets, 0, tokens))
+    return [slice(*ends) for ends in itertools.pairwise(ordered.tolist())]
+
+
+def _packed_pairs(query_extents, key_extents, queries, keys, band):
+    visible = np.zeros((1, 1, queries, keys), bool)
+    for rows, columns in zip(query_extents, key_extents, strict=True):
+        height, width = rows.stop - rows.start, columns.stop - columns.start
+        visible[..., rows, columns] = visible_pairs(1, height, width, query_offset=width - height, **band)
+    return visible
+
+
+def dropout_factors(shape, *, dropout_rate, dropout_rng, broadcast_dropout=False):
+    """The pattern as docs/usage.md defines it."""
+    *_, queries, keys = shape
+    rows, columns = (
+        np.asarray(jax.random.bits(key, size, "uint32")).astype(np.uint64) | 1
+        for key, size in zip(
+            jax.random.split(dropout_rng), ((queries,) if broadcast_dropout else shape[:3], (keys,)), strict=True
+        )
+    )
+    kept = rows[..., None] * columns % 2**32 > round(dropout_rate * 2**32)
+    return np.broadcast_to(kept / (1 - dropout_rate), shape)
+
+
+def sum_to_shape(x, shape):
+    full = (1,) * (x.ndim - len(shape)) + shape
+    return x.sum(tuple(axis for axis, size in enumerate(full) if size == 1)).reshape(shape)
+
+
+def attention(query, key, value, d_out, d_lse, rules):
     """Returns the results, the size of their terms, and the largest logit.
 
     The size is the root of the sum of squares of the terms that make up each element. Times a unit
@@ -59,31 +115,48 @@ def attention(query, key, value, d_out, d_lse, visible, scale):
     key, value = key.repeat(group, axis=1), value.repeat(group, axis=1)
     d_lse = np.asarray(d_lse, np.float64).swapaxes(1, 2)[..., None]
 
-    logits = scale * query @ key.mT
-    lse = np.logaddexp.reduce(np.where(visible, logits, -np.inf), axis=-1, keepdims=True)
-    weights = np.exp(np.where(visible, logits - np.where(np.isfinite(lse), lse, 0), -np.inf))
-    d_weights = d_out @ value.mT
-    d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True) + d_lse)
+    logits, slope = rules.scale * query @ key.mT, rules.scale
+    if rules.soft_cap is not None:
+        tanh = np.tanh(logits / rules.soft_cap)
+        logits, slope = rules.soft_cap * tanh, slope * (1 - tanh**2)
+    if rules.bias is not None:
+        logits = logits + rules.bias.astype(np.float64)
+    largest_logit = np.abs(np.where(rules.visible, logits, 0)).max()
+    logits = np.where(rules.visible, logits, -np.inf)
+    sinks = -np.inf if rules.sinks is None else rules.sinks.astype(np.float64)[:, None, None]
+    lse = np.logaddexp(np.logaddexp.reduce(logits, axis=-1, keepdims=True), sinks)
+    weights, sink_weights = (np.exp(x - np.where(np.isfinite(lse), lse, 0)) for x in (logits, sinks))
 
-    def as_queries(x):
-        return x.swapaxes(1, 2)
+    dropout = 1 if rules.dropout is None else rules.dropout
+    kept = weights * dropout
+    d_weights = dropout * (d_out @ value.mT)
+    delta = (weights * d_weights).sum(-1, keepdims=True) - d_lse
+    d_logits = weights * (d_weights - delta)
 
-    def as_keys(x):
-        return x.reshape(len(x), key_heads, group, *x.shape[2:]).sum(2).swapaxes(1, 2)
+    def as_results(out, lse, d_query, d_key, d_value, d_logits, d_sinks):
+        def as_keys(x):
+            return x.reshape(len(x), key_heads, group, *x.shape[2:]).sum(2).swapaxes(1, 2)
 
-    results = Results(
-        as_queries(weights @ value),
-        as_queries(lse[..., 0]),
-        as_queries(scale * d_logits @ key),
-        as_keys(scale * d_logits.mT @ query),
-        as_keys(weights.mT @ d_out),
+        return Results(
+            *(x.swapaxes(1, 2) for x in (out, lse[..., 0], d_query)),
+            as_keys(d_key),
+            as_keys(d_value),
+            None if rules.bias is None else sum_to_shape(d_logits, rules.bias.shape),
+            None if rules.sinks is None else d_sinks.sum((0, 2, 3)),
+        )
+
+    d_scores = slope * d_logits
+    results = as_results(
+        *(kept @ value, lse, d_scores @ key, d_scores.mT @ query, kept.mT @ d_out),
+        *(d_logits, -sink_weights * delta),
     )
-    squared_d_logits = (scale * weights) ** 2 * (d_out**2 @ value.mT**2 + d_lse**2)
-    squared_sizes = Results(
-        as_queries(weights**2 @ value**2),
-        np.ones_like(results.lse),
-        as_queries(squared_d_logits @ key**2),
-        as_keys(squared_d_logits.mT @ query**2),
-        as_keys(weights.mT**2 @ d_out**2),
+    squared_d_weights = dropout**2 * (d_out**2 @ value.mT**2)
+    squared_d_logits = weights**2 * (squared_d_weights + d_lse**2)
+    squared_d_scores = slope**2 * squared_d_logits
+    squared_delta = (weights**2 * squared_d_weights).sum(-1, keepdims=True) + d_lse**2
+    squared_sizes = as_results(
+        *(kept**2 @ value**2, np.ones_like(lse), squared_d_scores @ key**2),
+        *(squared_d_scores.mT @ query**2, kept.mT**2 @ d_out**2),
+        *(squared_d_logits, sink_weights**2 * squared_delta),
     )
-    return results, Results(*map(np.sqrt, squared_sizes)), np.abs(logits * visible).max()
+    return results, jax.tree.map(np.sqrt, squared_sizes), largest_logit

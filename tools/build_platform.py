@@ -15,6 +15,9 @@ from typing import Any
 
 PLATFORMS = ("cpu", "cuda", "all")
 LOCAL_VERSIONS = {"cpu": "+cpu", "cuda": "+cuda13", "all": ""}
+# Machine code for each major version of desktop and server GPUs, and PTX for any other.
+ALL_ARCHITECTURES = ("80", "90", "100", "120", "ptx")
+OLDEST_ARCHITECTURE = 80
 CUDA_MAJOR = 13
 NVCC_FROM_PYPI = f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={CUDA_MAJOR}.0.*"
 ROOT = Path(__file__).parent.parent
@@ -26,6 +29,36 @@ def has_nvidia_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def local_architectures() -> list[str]:
+    """The compute capabilities of this machine's GPUs that have kernels: "86" for 8.6."""
+    if not has_nvidia_driver():
+        return []
+    driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+        return []
+
+    def attribute(which: int, device: int) -> int:
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
+        return value.value
+
+    major, minor = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+    found = {10 * attribute(major, i) + attribute(minor, i) for i in range(count.value)}
+    return [str(capability) for capability in sorted(found) if capability >= OLDEST_ARCHITECTURE]
+
+
+def architectures() -> list[str]:
+    chosen = os.environ.get("JAX_ATTN_ARCHS", "").replace(",", " ").replace(";", " ").split()
+    if chosen == ["all"] or (not chosen and platform() == "all"):
+        return list(ALL_ARCHITECTURES)
+    if not all(name.isdecimal() and int(name) >= OLDEST_ARCHITECTURE for name in chosen):
+        raise SystemExit(
+            f"JAX_ATTN_ARCHS is {os.environ['JAX_ATTN_ARCHS']!r}; it must be 'all', or compute "
+            f"capabilities from {OLDEST_ARCHITECTURE} on, such as '80,90'"
+        )
+    return list(dict.fromkeys(chosen)) or local_architectures() or list(ALL_ARCHITECTURES)
 
 
 def platform() -> str:
@@ -72,4 +105,7 @@ class Provider:
 
 
 if __name__ == "__main__":
-    print("" if platform() == "cpu" else find_nvcc())
+    if sys.argv[1:] == ["architectures"]:
+        print(";".join(architectures()))
+    else:
+        print("" if platform() == "cpu" else find_nvcc())

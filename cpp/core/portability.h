@@ -1,12 +1,16 @@
 // What lets one header serve the host compiler and the device compilers.
 #pragma once
 
+#include <cstdint>
+
 // Inlining is forced on the host too. The CPU kernels are compiled once per instruction set, and
 // the linker would be free to give every caller an out-of-line AVX-512 copy.
 #if defined(__CUDACC__)
 #define JAX_ATTN_INLINE __host__ __device__ __forceinline__
+#define JAX_ATTN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define JAX_ATTN_INLINE __attribute__((always_inline)) inline
+#define JAX_ATTN_NO_UNROLL
 #endif
 
 namespace jax_attn {
@@ -38,6 +42,23 @@ JAX_ATTN_INLINE constexpr T ceil_div(T value, T divisor) {
 template <class T>
 JAX_ATTN_INLINE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+JAX_ATTN_INLINE int count_ones(uint32_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
+// Of a word that is not zero.
+JAX_ATTN_INLINE int leading_zeros(uint32_t bits) {
+#if defined(__CUDA_ARCH__)
+  return __clz(bits);
+#else
+  return __builtin_clz(bits);
+#endif
 }
 
 }  // namespace jax_attn

@@ -5,6 +5,8 @@
 
 #include "core/element.h"
 #include "core/portability.h"
+#include "core/score_operands.h"
+#include "core/sequence.h"
 #include "core/visibility.h"
 
 namespace jax_attn {
@@ -37,16 +39,41 @@ struct Problem {
   float static_scale;
   int static_lower;
   int static_upper;
+  float soft_cap;       // 0 for none
+  float inverse_soft_cap;
+  bool reproducible;    // sums must not depend on the order in which blocks run
+  bool full_precision;  // float32 must not be rounded to TF32
 
-  // One entry a sequence, in the memory of the device that runs the kernel, or null. Their values
-  // are not trusted.
+  // The arrays from here on lie in the memory of the device that runs the kernel, or are null.
+  // Their values are not trusted.
+
+  // One entry for each of the batch.
   const float* scales;
   const int32_t* query_lengths;
   const int32_t* key_lengths;
   const int32_t* bands;  // (lower, upper) pairs
 
+  // Packed sequences: (batch, boundaries). They exclude lengths, segments, a mask and a bias.
+  int boundaries;
+  const int32_t* query_offsets;
+  const int32_t* key_offsets;
+
+  const int32_t* query_segments;  // (batch, queries)
+  const int32_t* key_segments;    // (batch, keys)
+  const float* sinks;             // (batch, query heads)
+  BitMask mask;
+  Bias bias;
+  Dropout dropout;
+
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
   JAX_ATTN_INLINE int widest_head() const { return greater(head_size, value_head_size); }
+  JAX_ATTN_INLINE int length(Side side) const { return side == Side::kQueries ? queries : keys; }
+
+  JAX_ATTN_INLINE bool is_packed() const { return boundaries > 0; }
+  JAX_ATTN_INLINE bool has_pattern() const { return mask || query_segments; }
+  JAX_ATTN_INLINE bool acts_on_single_scores() const {
+    return has_pattern() || bias || dropout || soft_cap != 0.0f;
+  }
 
   JAX_ATTN_INLINE Layout query_layout() const { return {batch, queries, query_heads, head_size}; }
   JAX_ATTN_INLINE Layout key_layout() const { return {batch, keys, key_heads, head_size}; }
@@ -55,14 +82,35 @@ struct Problem {
     return {batch, queries, query_heads, value_head_size};
   }
 
-  // The log-sum-exp and its cotangent are (batch, query heads, queries).
-  JAX_ATTN_INLINE int64_t lse_offset(int batch_index, int head, int query) const {
-    return (int64_t{batch_index} * query_heads + head) * queries + query;
+  // Where a sequence begins in the log-sum-exp and its like: (batch, query heads, queries).
+  JAX_ATTN_INLINE int64_t row_offset(const Sequence& sequence, int head) const {
+    return (int64_t{sequence.batch} * query_heads + head) * queries + sequence.queries.begin;
+  }
+
+  // Where it begins in an array of (batch, queries) or (batch, keys).
+  JAX_ATTN_INLINE int64_t token_offset(const Sequence& sequence, Side side) const {
+    return int64_t{sequence.batch} * length(side) + sequence.extent(side).begin;
+  }
+
+  JAX_ATTN_INLINE const int32_t* segments(const Sequence& sequence, Side side) const {
+    return (side == Side::kQueries ? query_segments : key_segments) + token_offset(sequence, side);
+  }
+
+  JAX_ATTN_INLINE const uint32_t* dropout_words(const Sequence& sequence, int head,
+                                                Side side) const {
+    return side == Side::kQueries ? dropout.query_words + row_offset(sequence, head)
+                                  : dropout.key_words + token_offset(sequence, side);
+  }
+
+  JAX_ATTN_INLINE float sink(int batch_index, int head) const {
+    return sinks[int64_t{batch_index} * query_heads + head];
   }
 
   JAX_ATTN_INLINE float scale(int batch_index) const {
     return scales ? scales[batch_index] : static_scale;
   }
+
+  JAX_ATTN_INLINE float soft_cap_slope(float scale) const { return scale * inverse_soft_cap; }
 
   // With a traced scale, `d_query` is the gradient of scale * query. The caller derives both the
   // query's and the scale's gradient from it, which it could not do after a product with zero.
@@ -70,42 +118,48 @@ struct Problem {
 
   // What the host knows of every sequence, for planning.
   JAX_ATTN_INLINE Visibility static_visibility() const {
-    return bounded({queries, keys, static_lower, static_upper});
+    return bounded(queries, keys, static_lower, static_upper);
   }
 
-  JAX_ATTN_INLINE Visibility visibility(int batch_index) const {
-    return bounded({query_lengths ? query_lengths[batch_index] : queries,
-                    key_lengths ? key_lengths[batch_index] : keys,
-                    bands ? bands[2 * int64_t{batch_index}] : static_lower,
-                    bands ? bands[2 * int64_t{batch_index} + 1] : static_upper});
+  // What lies before the first boundary and after the last counts as two sequences of padding.
+  JAX_ATTN_INLINE int sequences_per_entry() const { return boundaries + 1; }
+
+  JAX_ATTN_INLINE int sequence_begin(Side side, int batch_index, int index) const {
+    if (index == 0) return 0;
+    if (index > boundaries) return length(side);
+    const int32_t* const offsets = side == Side::kQueries ? query_offsets : key_offsets;
+    return clamp(offsets[int64_t{batch_index} * boundaries + index - 1], 0, length(side));
+  }
+
+  JAX_ATTN_INLINE Sequence sequence(int batch_index, int index = 0) const {
+    const int lower = bands ? bands[2 * int64_t{batch_index}] : static_lower;
+    const int upper = bands ? bands[2 * int64_t{batch_index} + 1] : static_upper;
+    if (is_packed()) return packed_sequence(batch_index, index, lower, upper);
+    const int rows = query_lengths ? clamp(query_lengths[batch_index], 0, queries) : queries;
+    const int columns = key_lengths ? clamp(key_lengths[batch_index], 0, keys) : keys;
+    return {batch_index, {0, queries}, {0, keys}, bounded(rows, columns, lower, upper)};
   }
 
  private:
-  JAX_ATTN_INLINE Visibility bounded(Visibility raw) const {
-    return {clamp(raw.rows, 0, queries), clamp(raw.columns, 0, keys),
-            clamp(raw.lower, -queries, keys), clamp(raw.upper, -queries, keys)};
+  // The edges are first held within the array, so that the shift cannot overflow.
+  JAX_ATTN_INLINE Sequence packed_sequence(int batch_index, int index, int lower, int upper) const {
+    const Interval rows = packed_extent(Side::kQueries, batch_index, index);
+    const Interval columns = packed_extent(Side::kKeys, batch_index, index);
+    if (index == 0 || index == boundaries) return {batch_index, rows, columns, {}};
+    const int to_bottom_right = columns.size() - rows.size();
+    return {batch_index, rows, columns,
+            bounded(rows.size(), columns.size(), clamp(lower, -keys, queries) + to_bottom_right,
+                    clamp(upper, -keys, queries) + to_bottom_right)};
   }
-};
 
-struct ForwardBuffers {
-  const void* query;
-  const void* key;
-  const void* value;
-  void* out;
-  float* lse;
-};
+  JAX_ATTN_INLINE Interval packed_extent(Side side, int batch_index, int index) const {
+    const int begin = sequence_begin(side, batch_index, index);
+    return {begin, greater(begin, sequence_begin(side, batch_index, index + 1))};
+  }
 
-struct BackwardBuffers {
-  const void* query;
-  const void* key;
-  const void* value;
-  const void* out;
-  const float* lse;
-  const void* d_out;
-  const float* d_lse;  // null when nothing depends on the log-sum-exp
-  void* d_query;
-  void* d_key;
-  void* d_value;
+  JAX_ATTN_INLINE Visibility bounded(int rows, int columns, int lower, int upper) const {
+    return {rows, columns, clamp(lower, -queries, keys), clamp(upper, -queries, keys)};
+  }
 };
 
 }  // namespace jax_attn

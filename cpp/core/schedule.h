@@ -16,11 +16,12 @@ struct WorkItem {
 };
 
 struct Schedule {
-  int heads;          // of one sequence
+  int heads;          // of one entry of the batch
   int all_heads;      // of the whole batch
   int tiles;          // of one head
   int section_heads;  // that are in flight together
   bool last_tile_first;
+  bool batch_first = false;  // a head's entries are neighbours, so that they share its bias
 
   // Sections are equal, so that the last one is long enough to end on short tiles everywhere.
   JAX_ATTN_INLINE static constexpr Schedule make(int batch, int heads, int tiles,
@@ -39,7 +40,10 @@ struct Schedule {
     const int within_section = index - first_head * tiles;
     const int rank = within_section / width;
     const int head = first_head + within_section % width;
-    return {head / heads, head % heads, last_tile_first ? tiles - 1 - rank : rank};
+    const int tile = last_tile_first ? tiles - 1 - rank : rank;
+    const int inner = batch_first ? all_heads / heads : heads;
+    const int quotient = head / inner, remainder = head % inner;
+    return batch_first ? WorkItem{remainder, quotient, tile} : WorkItem{quotient, remainder, tile};
   }
 };
 

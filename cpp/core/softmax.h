@@ -1,7 +1,8 @@
-// The scalar arithmetic of the online softmax. Kernels work in base 2, as the hardware does.
+// The scalar arithmetic of the online softmax. Kernels exponentiate in base 2, as the hardware does.
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
 #include "core/portability.h"
 
@@ -10,23 +11,39 @@ namespace jax_attn {
 // Finite, so that a row that has seen nothing yet never computes inf - inf.
 inline constexpr float kInitialMaximum = -FLT_MAX;
 
-// scale * log2(e), split into a sign and a positive magnitude. Kernels take the maximum of raw
-// scores and mask them with -inf, and both survive only a positive factor.
+// A scale, split into a sign and a positive magnitude. Kernels take the maximum of raw scores and
+// mask them with -inf, and both survive only a positive factor.
 struct LogitScale {
   float sign;  // 1, -1 or 0
   float magnitude;
 
   JAX_ATTN_INLINE static LogitScale from(float scale) {
-    const float factor = scale * kLog2E;
-    if (-FLT_MIN < factor && factor < FLT_MIN) return {0.0f, 1.0f};
-    return factor < 0.0f ? LogitScale{-1.0f, -factor} : LogitScale{1.0f, factor};
+    if (-FLT_MIN < scale && scale < FLT_MIN) return {0.0f, 1.0f};
+    return scale < 0.0f ? LogitScale{-1.0f, -scale} : LogitScale{1.0f, scale};
   }
 };
 
-// The base-2 logarithm that the backward pass subtracts from a row's logits. It is +inf for a row
-// that saw nothing, whose weights then all come out as zero.
-JAX_ATTN_INLINE float log2_normaliser(float lse) {
-  return lse == -kInfinity ? kInfinity : lse * kLog2E;
-}
+// A row's natural log-sum-exp, as two terms. Under a bias of -1e9 the first swallows the second,
+// and weights taken from their float32 sum would add up to the number of keys.
+struct LogSum {
+  float reference;
+  float log_of_sum;  // -inf for a row that saw nothing
+
+  JAX_ATTN_INLINE float total() const { return reference + log_of_sum; }
+
+  JAX_ATTN_INLINE float remainder() const {
+    return total() == -kInfinity ? 0.0f : (reference - total()) + log_of_sum;
+  }
+
+  // Adds one more logit, and returns the share of the weight that is left to the earlier ones.
+  JAX_ATTN_INLINE float join(float sink) {
+    if (sink == -kInfinity) return 1.0f;
+    const float lead = (sink - reference) - log_of_sum;
+    const float smaller = expf(-fabsf(lead));
+    if (lead > 0.0f) reference = sink, log_of_sum = 0.0f;
+    log_of_sum += log1pf(smaller);
+    return (lead > 0.0f ? smaller : 1.0f) / (1.0f + smaller);
+  }
+};
 
 }  // namespace jax_attn

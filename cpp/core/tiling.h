@@ -39,18 +39,4 @@ JAX_ATTN_INLINE constexpr int tiles_to_cover(int array_size, int tile_size, bool
   return ceil_div(array_size, tile_size) + (has_lengths ? 1 : 0);
 }
 
-// The fewest tiles that cover `positions`, walked from the last to the first.
-struct TileWalk {
-  int end;
-  int steps;
-
-  JAX_ATTN_INLINE static constexpr TileWalk over(Interval positions, int tile_size) {
-    return {positions.end, ceil_div(positions.size(), tile_size)};
-  }
-
-  JAX_ATTN_INLINE constexpr Interval span(int step, int tile_size) const {
-    return Interval::of_size(end - (step + 1) * tile_size, tile_size);
-  }
-};
-
 }  // namespace jax_attn

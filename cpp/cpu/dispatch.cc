@@ -1,9 +1,11 @@
 #include "cpu/dispatch.h"
 
 #include <atomic>
+#include <deque>
 #include <stdexcept>
 
-#include "core/tiling.h"
+#include "core/bias_gradient.h"
+#include "core/schedule.h"
 #include "cpu/kernels.h"
 
 namespace jax_attn::cpu {
@@ -33,10 +35,7 @@ std::atomic<const Kernels*>& kernels_in_use() {
 // their order, so the result does not depend on which thread ran what.
 class QueryGradientParts {
  public:
-  void resize(int parts) {
-    parts_.resize(parts);
-    unfinished_ = parts;
-  }
+  explicit QueryGradientParts(int parts) : parts_(parts), unfinished_(parts) {}
 
   float* start(int part, int64_t floats) {
     parts_[part].resize(floats);
@@ -56,44 +55,67 @@ class QueryGradientParts {
 
  private:
   std::vector<std::vector<float>> parts_;
-  std::atomic<int> unfinished_ = 0;
+  std::atomic<int> unfinished_;
 };
+
+// Calls `body(tile, head)` for every tile of queries, those that see most first.
+template <class Body>
+void for_each_query_tile(const Problem& problem, const ThreadPool& pool, Body body) {
+  const TileSlots slots{problem, Side::kQueries, kHeldTile};
+  const Schedule entry = Schedule::make(1, problem.query_heads, slots.count(), problem.group_size(),
+                                        last_rows_see_more(problem.static_visibility(), true));
+  parallel_for(pool, int64_t{problem.batch} * entry.size(), [&](int64_t index) {
+    const WorkItem work = entry[index % entry.size()];
+    const HeldTile tile = slots.tile_in(index / entry.size(), work.tile);
+    if (tile.exists(Side::kQueries)) body(tile, work.head);
+  });
+}
+
+// A sequence is split in proportion to its share of all keys.
+int count_parts(const Problem& problem, const Sequence& sequence, int threads) {
+  constexpr int64_t kTasksPerThread = 2;  // fewer would leave threads idle at the end
+  const int64_t all_keys = int64_t{problem.batch} * problem.keys * problem.key_heads;
+  const int keys = sequence.keys.size();
+  return greater<int64_t>(lesser<int64_t>(ceil_div(kTasksPerThread * threads * keys, all_keys), ceil_div(keys, kHeldTile)), 1);
+}
+
+void compute_gradients(const Kernels& kernels, const BackwardCall& call, const ThreadPool& pool) {
+  const Problem& problem = call.problem;
+  std::deque<QueryGradientParts> gradients;
+  std::vector<std::pair<BackwardTask, QueryGradientParts*>> tasks;
+  for (int batch = 0; batch < problem.batch; ++batch) {
+    for (int index = 0; index < problem.sequences_per_entry(); ++index) {
+      const Sequence sequence = problem.sequence(batch, index);
+      const int parts = count_parts(problem, sequence, pool.threads);
+      for (int head = 0; head < problem.key_heads; ++head) {
+        QueryGradientParts& gradient = gradients.emplace_back(parts);
+        for (int part = 0; part < parts; ++part) tasks.push_back({{sequence, head, part, parts}, &gradient});
+      }
+    }
+  }
+  parallel_for(pool, tasks.size(), [&](int64_t index) {
+    const auto& [task, gradient] = tasks[index];
+    kernels.backward(call, task, gradient->start(task.part, query_gradient_floats(problem, task.sequence)));
+    const std::vector<float> total = gradient->finish_one();
+    if (!total.empty()) kernels.store_query_gradient(call, task, total.data());
+  });
+}
 
 }  // namespace
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
-  const int tiles = ceil_div(problem.queries, kHeldTile);
-  const Schedule sequence = Schedule::make(1, problem.query_heads, tiles, problem.group_size(),
-                                           last_rows_see_more(problem.static_visibility(), true));
-  parallel_for(pool, int64_t{problem.batch} * sequence.size(), [&](int64_t index) {
-    WorkItem work = sequence[index % sequence.size()];
-    work.batch = index / sequence.size();
-    kernels.forward(problem, buffers, work);
-  });
+  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) { kernels.forward(problem, buffers, tile, head); });
 }
 
 void backward(const Problem& problem, const BackwardBuffers& buffers, const ThreadPool& pool) {
-  constexpr int kTasksPerThread = 2;  // fewer would leave threads idle at the end
   const Kernels& kernels = *kernels_in_use();
-  const int64_t groups = int64_t{problem.batch} * problem.key_heads;
-  const int parts = clamp<int64_t>(ceil_div<int64_t>(kTasksPerThread * pool.threads, groups), 1,
-                                   ceil_div(problem.keys, kHeldTile));
-  std::vector<QueryGradientParts> query_gradients(groups);
-  for (QueryGradientParts& gradient : query_gradients) gradient.resize(parts);
-
-  parallel_for(pool, groups * parts, [&](int64_t index) {
-    const int64_t group = index / parts;
-    const BackwardTask task{.batch = static_cast<int>(group / problem.key_heads),
-                            .key_head = static_cast<int>(group % problem.key_heads),
-                            .part = static_cast<int>(index % parts),
-                            .parts = parts};
-    QueryGradientParts& gradient = query_gradients[group];
-    kernels.backward(problem, buffers, task,
-                     gradient.start(task.part, query_gradient_floats(problem)));
-    const std::vector<float> total = gradient.finish_one();
-    if (!total.empty()) kernels.store_query_gradient(problem, buffers, task, total.data());
-  });
+  std::vector<RowStatistics> statistics(int64_t{problem.batch} * problem.query_heads * problem.queries);
+  const BackwardCall call{problem, buffers, statistics.data()};
+  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) { kernels.gather_statistics(call, tile, head); });
+  compute_gradients(kernels, call, pool);
+  if (!buffers.d_bias.data) return;
+  parallel_for(pool, BiasGradientTile::count(buffers.d_bias), [&](int64_t tile) { kernels.bias_gradient(call, tile); });
 }
 
 std::vector<std::string> instruction_sets() {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/buffers.h"
 #include "core/problem.h"
 #include "cpu/parallel.h"
 

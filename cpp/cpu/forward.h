@@ -1,9 +1,10 @@
 // The CPU forward kernel. A query is a vector lane, so the softmax never sums across lanes.
 #pragma once
 
-#include "core/schedule.h"
+#include "core/buffers.h"
+#include "core/slots.h"
 #include "core/softmax.h"
-#include "core/tiling.h"
+#include "cpu/score_block.h"
 #include "cpu/strips.h"
 
 namespace jax_attn::cpu {
@@ -12,16 +13,15 @@ namespace {
 template <class Element>
 class ForwardTile {
  public:
-  ForwardTile(const Problem& problem, const ForwardBuffers& buffers, WorkItem work)
+  ForwardTile(const Problem& problem, const ForwardBuffers& buffers, const HeldTile& tile, int head)
       : problem_(problem),
         buffers_(buffers),
-        work_(work),
-        visibility_(problem.visibility(work.batch)),
-        factor_(problem.scale(work.batch) * kLog2E),
-        queries_(
-            Tiling{problem.queries, kHeldTile}.span(work.tile).intersect({0, problem.queries})),
-        live_(queries_.intersect(visibility_.live_rows())),
-        seen_(visibility_.seen_by_any(live_)),
+        sequence_(tile.sequence),
+        head_(head),
+        scale_(problem.scale(sequence_.batch)),
+        queries_(tile.rows.intersect({0, sequence_.queries.size()})),
+        live_(queries_.intersect(sequence_.visibility.live_rows())),
+        seen_(sequence_.visibility.seen_by_any(live_)),
         query_(live_.size(), problem.head_size),
         out_(live_.size(), problem.value_head_size),
         key_(lesser(seen_.size(), kStreamTile), problem.head_size),
@@ -31,34 +31,44 @@ class ForwardTile {
   }
 
   void run() {
-    const int key_head = work_.head / problem_.group_size();
-    const Head<Element> key(buffers_.key, problem_.key_layout(), work_.batch, key_head);
-    const Head<Element> value(buffers_.value, problem_.value_layout(), work_.batch, key_head);
-    query_.read(Head<Element>(buffers_.query, problem_.query_layout(), work_.batch, work_.head),
-                live_);
+    const SequenceHeads<Element> heads{problem_, sequence_, head_};
+    query_.read(heads.like_query(buffers_.query), live_);
 
-    const TileWalk walk = TileWalk::over(seen_, kStreamTile);
-    for (int step = 0; step < walk.steps; ++step) {
-      const Interval keys = walk.span(step, kStreamTile).intersect(seen_);
-      key.read(keys, key_);
-      value.read(keys, value_);
-      for_each_strip(live_, [&](int index, Interval strip) { attend(index, strip, keys); });
+    const Tiling tiling{seen_.size(), kStreamTile};
+    for (int tile = tiling.count() - 1; tile >= 0; --tile) {
+      const Interval keys = tiling.span(tile).relative_to(-seen_.begin).intersect(seen_);
+      bool is_loaded = false;
+      for_each_strip(live_, [&](int index, Interval strip) {
+        const ScoreBlock block(problem_, sequence_, head_, Side::kQueries, strip,
+                               keys.intersect(sequence_.visibility.seen_by_any(strip)));
+        if (block.is_empty()) return;
+        if (!is_loaded) {
+          heads.like_key(buffers_.key).read(keys, key_);
+          heads.like_value(buffers_.value).read(keys, value_);
+          is_loaded = true;
+        }
+        attend(index, block, block.streamed().begin - keys.begin);
+      });
     }
-    store_result();
+    store_result(heads.like_out(buffers_.out));
   }
 
  private:
-  void attend(int index, Interval strip, Interval loaded_keys) {
-    const Interval keys = loaded_keys.intersect(visibility_.seen_by_any(strip));
-    if (keys.empty()) return;
-    const int skipped = keys.begin - loaded_keys.begin;
-    multiply<Into::kOverwrite>(scores_, key_.from(skipped), query_[index],
-                               {keys.size(), strip.size(), problem_.head_size});
-    for_each_vector(scores_, keys.size(), strip.size(), [&](Floats x) { return x * factor_; });
-    mask(scores_, visibility_, strip, keys, -kInfinity);
-    for (int lane = 0; lane < strip.size(); lane += kLanes) absorb(index, lane, keys.size());
-    multiply<Into::kAccumulate>(out_[index], value_.from(skipped).transposed(), scores_,
-                                {problem_.value_head_size, strip.size(), keys.size()});
+  void attend(int index, const ScoreBlock& block, int skipped_keys) {
+    const int keys = block.streamed().size(), queries = block.strip().size();
+    multiply<Into::kOverwrite>(scores_, key_.from(skipped_keys), query_[index],
+                               {keys, queries, problem_.head_size});
+    if (problem_.soft_cap != 0.0f) block.apply_soft_cap(scores_, problem_.soft_cap_slope(scale_));
+    if (problem_.bias) {
+      block.add_bias(scores_, scale_);
+    } else {
+      block.transform(scores_, [scale = scale_](Floats x) { return x * scale; });
+    }
+    block.hide(scores_, -kInfinity);
+    for (int lane = 0; lane < queries; lane += kLanes) absorb(index, lane, keys);
+    if (problem_.dropout) block.drop(scores_);
+    multiply<Into::kAccumulate>(out_[index], value_.from(skipped_keys).transposed(), scores_,
+                                {problem_.value_head_size, queries, keys});
   }
 
   // Turns one vector of queries' logits into weights, and brings their output to the new maximum.
@@ -71,49 +81,41 @@ class ForwardTile {
 
     Floats sum{};
     for_each_vector(logits, keys, kLanes, [&](Floats logit) {
-      const Floats weight = exp2(logit - largest);
+      const Floats weight = exp2((logit - largest) * kLog2E);
       sum += weight;
       return weight;
     });
 
-    const Floats correction = exp2(previous - largest);
+    const Floats correction = exp2((previous - largest) * kLog2E);
     store(maximum_ + query, largest);
     store(sum_ + query, load(sum_ + query) * correction + sum);
     for_each_vector(out_[strip].from(0, lane), problem_.value_head_size, kLanes,
                     [&](Floats x) { return x * correction; });
   }
 
-  template <class Transform>
-  JAX_ATTN_INLINE static void for_each_vector(View view, int rows, int columns,
-                                              Transform transform) {
-    for (int row = 0; row < rows; ++row) {
-      float* const values = view.at(row, 0);
-      for (int i = 0; i < columns; i += kLanes) store(values + i, transform(load(values + i)));
-    }
-  }
-
-  void store_result() const {
-    const Head<Element> out(buffers_.out, problem_.out_layout(), work_.batch, work_.head);
-    float* const lse = buffers_.lse + problem_.lse_offset(work_.batch, work_.head, 0);
+  void store_result(const Head<Element>& out) const {
     for (int query = queries_.begin; query < queries_.end; ++query) {
       const int index = query - queries_.begin;
-      if (!live_.contains(query) || sum_[index] == 0.0f) {
+      LogSum log_sum{maximum_[index], __builtin_logf(sum_[index])};
+      const float share = problem_.sinks ? log_sum.join(problem_.sink(sequence_.batch, head_)) : 1.0f;
+      if (sum_[index] == 0.0f) {
         out.write_zeros(query);
-        lse[query] = -kInfinity;
       } else {
-        out.write(query, out_.position(index), 1.0f / sum_[index]);
-        lse[query] = (maximum_[index] + __builtin_log2(sum_[index])) / kLog2E;
+        out.write(query, out_.position(index), share * problem_.dropout.gain / sum_[index]);
       }
+      const int64_t row = problem_.row_offset(sequence_, head_) + query;
+      buffers_.lse[row] = log_sum.total();
+      if (buffers_.lse_remainder) buffers_.lse_remainder[row] = log_sum.remainder();
     }
   }
 
   const Problem& problem_;
   const ForwardBuffers& buffers_;
-  const WorkItem work_;
-  const Visibility visibility_;
-  const float factor_;
+  const Sequence sequence_;
+  const int head_;
+  const float scale_;
   const Interval queries_;
-  const Interval live_;
+  const Interval live_;  // all of them or none
   const Interval seen_;
 
   StripMatrices query_;

@@ -3,41 +3,51 @@
 
 #include <cstdint>
 
+#include "core/buffers.h"
 #include "core/problem.h"
-#include "core/schedule.h"
+#include "core/slots.h"
 #include "cpu/config.h"
 
 namespace jax_attn::cpu {
 
+struct BackwardCall {
+  const Problem& problem;
+  const BackwardBuffers& buffers;
+  RowStatistics* statistics;  // of the log-sum-exp's shape
+};
+
 // Every `parts`-th tile of keys of one key head, from tile `part`.
 struct BackwardTask {
-  int batch;
+  Sequence sequence;
   int key_head;
   int part;
   int parts;
 };
 
-// A task's share of dQ is (group, queries, padded head size) floats.
+// A task's share of dQ is (group, the sequence's queries, padded head size) floats.
 JAX_ATTN_INLINE int query_gradient_stride(const Problem& problem) {
   return round_up(problem.head_size, kRowAlignment);
 }
 
-JAX_ATTN_INLINE int64_t query_gradient_floats(const Problem& problem) {
-  return int64_t{problem.group_size()} * problem.queries * query_gradient_stride(problem);
+JAX_ATTN_INLINE int64_t query_gradient_floats(const Problem& problem, const Sequence& sequence) {
+  return int64_t{problem.group_size()} * sequence.queries.size() * query_gradient_stride(problem);
 }
 
 struct Kernels {
   const char* instruction_set;
 
-  // Writes out and lse for one tile of queries.
-  void (*forward)(const Problem&, const ForwardBuffers&, WorkItem);
+  // These two take one tile of queries of one head.
+  void (*forward)(const Problem&, const ForwardBuffers&, const HeldTile&, int head);
+  void (*gather_statistics)(const BackwardCall&, const HeldTile&, int head);
 
   // Writes dK and dV for the task's keys, and adds to `query_gradient`.
-  void (*backward)(const Problem&, const BackwardBuffers&, BackwardTask, float* query_gradient);
+  void (*backward)(const BackwardCall&, const BackwardTask&, float* query_gradient);
 
   // Scales, rounds and writes the sum of every part's `query_gradient`.
-  void (*store_query_gradient)(const Problem&, const BackwardBuffers&, BackwardTask,
-                               const float* query_gradient);
+  void (*store_query_gradient)(const BackwardCall&, const BackwardTask&, const float* query_gradient);
+
+  // Writes one BiasGradientTile.
+  void (*bias_gradient)(const BackwardCall&, int tile);
 };
 
 extern const Kernels baseline_kernels;

@@ -50,8 +50,8 @@ class Matrix : public View {
 template <class Element>
 class Head {
  public:
-  Head(const void* array, Layout layout, int batch, int head)
-      : first_(static_cast<Element*>(const_cast<void*>(array)) + layout.offset(batch, 0, head)),
+  Head(const void* array, Layout layout, int batch, int first_position, int head)
+      : first_(static_cast<Element*>(const_cast<void*>(array)) + layout.offset(batch, first_position, head)),
         layout_(layout) {}
 
   void read(Interval positions, View target) const {
@@ -75,6 +75,36 @@ class Head {
   Element* first_;
   Layout layout_;
 };
+
+// What one query head of a sequence meets in arrays of each of the four layouts.
+template <class Element>
+struct SequenceHeads {
+  const Problem& problem;
+  const Sequence& sequence;
+  int head;
+
+  Head<Element> like_query(const void* array) const { return of_queries(array, problem.query_layout()); }
+  Head<Element> like_out(const void* array) const { return of_queries(array, problem.out_layout()); }
+  Head<Element> like_key(const void* array) const { return of_keys(array, problem.key_layout()); }
+  Head<Element> like_value(const void* array) const { return of_keys(array, problem.value_layout()); }
+
+ private:
+  Head<Element> of_queries(const void* array, Layout layout) const {
+    return {array, layout, sequence.batch, sequence.queries.begin, head};
+  }
+  Head<Element> of_keys(const void* array, Layout layout) const {
+    return {array, layout, sequence.batch, sequence.keys.begin, head / problem.group_size()};
+  }
+};
+
+// Up to a whole vector past `columns`.
+template <class Transform>
+JAX_ATTN_INLINE void for_each_vector(View view, int rows, int columns, Transform transform) {
+  for (int row = 0; row < rows; ++row) {
+    float* const values = view.at(row, 0);
+    for (int i = 0; i < columns; i += kLanes) store(values + i, transform(load(values + i)));
+  }
+}
 
 enum class Into { kOverwrite, kAccumulate };
 

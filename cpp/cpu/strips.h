@@ -1,4 +1,4 @@
-// What the forward and backward kernels share: strips of held positions, and their masks.
+// What the forward and backward kernels share: strips of held positions.
 #pragma once
 
 #include "core/visibility.h"
@@ -39,23 +39,6 @@ class StripMatrices {
   Matrix storage_;
   int head_size_;
 };
-
-// `scores` has the `streamed` positions for rows and the `strip` for lanes, and `visibility` has
-// the strip's positions for rows.
-void mask(View scores, Visibility visibility, Interval strip, Interval streamed,
-          float hidden_value) {
-  if (visibility.seen_by_all(strip).contains(streamed)) return;
-  for (int row = 0; row < streamed.size(); ++row) {
-    const Interval lanes =
-        visibility.transposed().seen_by(streamed.begin + row).relative_to(strip.begin);
-    for (int first = 0; first < strip.size(); first += kLanes) {
-      const Ints lane = lane_indices() + first;
-      float* const values = scores.at(row, first);
-      store(values,
-            (lane >= lanes.begin) & (lane < lanes.end) ? load(values) : splat(hidden_value));
-    }
-  }
-}
 
 }  // namespace
 }  // namespace jax_attn::cpu

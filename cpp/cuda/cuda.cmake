@@ -1,8 +1,13 @@
+ask_python(architectures "${PROJECT_SOURCE_DIR}/tools/build_platform.py" architectures)
+list(TRANSFORM architectures REPLACE "^([0-9]+)$" "\\1-real" OUTPUT_VARIABLE portable_architectures)
+list(TRANSFORM portable_architectures REPLACE "^ptx$" "80-virtual")
+
 set(CMAKE_CUDA_COMPILER "${nvcc}")
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES ${portable_architectures})
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+string(APPEND CMAKE_CUDA_FLAGS " --compress-mode=size")
 
 # nvcc from PyPI keeps its libraries in lib/, and looks for them in lib64/.
 cmake_path(GET nvcc PARENT_PATH nvcc_directory)
@@ -11,9 +16,22 @@ if(EXISTS "${nvcc_directory}/../lib/libcudart_static.a")
 endif()
 enable_language(CUDA)
 
-add_library(cuda_sm90 OBJECT cpp/cuda/sm90/forward.cu cpp/cuda/sm90/backward.cu)
-target_link_libraries(cuda_sm90 PRIVATE core)
-
 add_extension(_cuda cpp/ffi/cuda_module.cc cpp/cuda/dispatch.cc cpp/cuda/runtime.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(_cuda PRIVATE cuda_sm90)
+list(JOIN architectures " " architecture_names)
+target_compile_definitions(_cuda PRIVATE JAX_ATTN_ARCHITECTURES="${architecture_names}")
+
+function(add_cuda_kernels folder architectures)
+  file(GLOB sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cpp/cuda/${folder}/*.cu")
+  add_library(cuda_${folder} OBJECT ${sources})
+  set_target_properties(cuda_${folder} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+  target_link_libraries(cuda_${folder} PRIVATE core)
+  target_link_libraries(_cuda PRIVATE cuda_${folder})
+endfunction()
+
+add_cuda_kernels(passes "${portable_architectures}")
+add_cuda_kernels(sm80 "${portable_architectures}")
+if(90 IN_LIST architectures)
+  add_cuda_kernels(sm90 90a-real)
+  target_compile_definitions(_cuda PRIVATE JAX_ATTN_WITH_SM90)
+endif()

@@ -3,40 +3,75 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/sm80/attention.h"
 #include "cuda/sm90/attention.h"
 
 namespace jax_attn::cuda {
 namespace {
 
+constexpr int kMaxHeadSize = 256;
+constexpr int kHeadSizeMultiple = 8;  // every head is to start on 16 bytes
+
+// A build for other GPUs only has no Hopper kernels to link.
+#if defined(JAX_ATTN_WITH_SM90)
+constexpr bool kHasHopperKernels = true;
+#else
+constexpr bool kHasHopperKernels = false;
+#endif
+
 // Python has asked the same while lowering, unless the program was lowered on another machine.
-void require_sm90(const Problem& problem, const Device& device) {
-  if (device.compute_capability != sm90::kComputeCapability) {
-    throw std::invalid_argument("this build has no kernel for sm_" +
-                                std::to_string(device.compute_capability) +
+void require_kernels(const Problem& problem, int family, const Device& device) {
+  const std::string gpu = "sm_" + std::to_string(device.compute_capability);
+  if (device.compute_capability < sm80::kComputeCapability) {
+    throw std::invalid_argument("there is no kernel for " + gpu +
                                 "; lower the program on this GPU, or with implementation=\"xla\"");
   }
-  if (problem.element_type == ElementType::kFloat32) {
-    throw std::invalid_argument("the sm90 kernels take bfloat16 or float16, not float32");
+  const bool runs_hopper = kHasHopperKernels && device.compute_capability == sm90::kComputeCapability;
+  if (family != 0 && family != sm80::kComputeCapability && !(family == sm90::kComputeCapability && runs_hopper)) {
+    throw std::invalid_argument("the program was lowered with JAX_ATTN_KERNELS=sm" +
+                                std::to_string(family) + ", which this build cannot run on " + gpu);
   }
   for (const int size : {problem.head_size, problem.value_head_size}) {
-    if (size > sm90::kMaxHeadSize || size % sm90::kHeadSizeMultiple != 0) {
+    if (size > kMaxHeadSize || size % kHeadSizeMultiple != 0) {
       throw std::invalid_argument(
-          "the sm90 kernels take head sizes that are multiples of 8 up to 256, not " +
-          std::to_string(size));
+          "the CUDA kernels take head sizes that are multiples of 8 up to 256, not " + std::to_string(size));
     }
   }
 }
 
-}  // namespace
-
-void forward(const Problem& problem, const ForwardBuffers& buffers, LaunchContext context) {
-  require_sm90(problem, context.device);
-  sm90::forward(problem, buffers, context);
+bool takes_hopper(const Problem& problem, int family, const Device& device) {
+  require_kernels(problem, family, device);
+  if (family == sm80::kComputeCapability || device.compute_capability != sm90::kComputeCapability ||
+      problem.element_type == ElementType::kFloat32) {
+    return false;
+  }
+  // With heads this small the work is in the bias, which the portable kernels load four times as wide.
+  constexpr int kSmallHeadSize = 32;
+  const bool is_bound_by_bias = problem.bias && problem.widest_head() <= kSmallHeadSize;
+  return kHasHopperKernels && (family == sm90::kComputeCapability || !is_bound_by_bias);
 }
 
-void backward(const Problem& problem, const BackwardBuffers& buffers, LaunchContext context) {
-  require_sm90(problem, context.device);
-  sm90::backward(problem, buffers, context);
+}  // namespace
+
+void forward(const Problem& problem, const ForwardBuffers& buffers, int family, LaunchContext context) {
+  if (!takes_hopper(problem, family, context.device)) return sm80::forward(problem, buffers, context);
+  if constexpr (kHasHopperKernels) sm90::forward(problem, buffers, context);
+}
+
+void backward(const Problem& problem, const BackwardBuffers& buffers, int family, LaunchContext context) {
+  const bool on_hopper = takes_hopper(problem, family, context.device) &&
+                         !(problem.reproducible && problem.widest_head() > sm90::kMaxReproducibleHeadSize);
+  const StatisticsArrays statistics = !on_hopper || problem.reproducible || buffers.d_bias.data
+                                          ? StatisticsArrays::take(problem, buffers, context.workspace)
+                                          : StatisticsArrays{.delta = buffers.delta};
+  if (!on_hopper) {
+    gather_statistics(problem, buffers, statistics, context.stream);
+    sm80::backward<Side::kKeys>(problem, buffers, statistics, context);
+    sm80::backward<Side::kQueries>(problem, buffers, statistics, context);
+  } else if constexpr (kHasHopperKernels) {
+    sm90::backward(problem, buffers, statistics, context);
+  }
+  if (buffers.d_bias.data) sm80::bias_gradient(problem, buffers, statistics, context.stream);
 }
 
 }  // namespace jax_attn::cuda

@@ -41,17 +41,21 @@ Device Device::describe(int ordinal) {
           .l2_bytes = attribute(cudaDevAttrL2CacheSize, ordinal)};
 }
 
-CUtensorMap make_tensor_map(const void* data, Layout layout, int rows) {
+CUtensorMap make_tensor_map(const void* data, Layout layout, int rows, bool packed) {
   static const auto encode = find_tensor_map_encoder();
   constexpr int kRank = 4;
   constexpr cuuint64_t kElementBytes = 2;
   constexpr cuuint32_t kSwizzleColumns = 128 / kElementBytes;
 
+  const int64_t origins = int64_t{layout.batch} * (packed ? layout.length : 1);
+  if (origins > INT32_MAX) {
+    throw std::invalid_argument("a batch of packed sequences may have at most 2^31 tokens");
+  }
   const cuuint64_t sizes[kRank] = {cuuint64_t(layout.head_size), cuuint64_t(layout.heads),
-                                   cuuint64_t(layout.length), cuuint64_t(layout.batch)};
+                                   cuuint64_t(layout.length), cuuint64_t(origins)};
   const cuuint64_t strides[kRank - 1] = {kElementBytes * layout.offset(0, 0, 1),
                                          kElementBytes * layout.offset(0, 1, 0),
-                                         kElementBytes * layout.offset(1, 0, 0)};
+                                         kElementBytes * layout.offset(!packed, packed, 0)};
   const cuuint32_t box[kRank] = {kSwizzleColumns, 1, cuuint32_t(rows), 1};
   const cuuint32_t element_strides[kRank] = {1, 1, 1, 1};
 

@@ -1,174 +1,204 @@
 #include "ffi/call.h"
 
-#include <algorithm>
-#include <initializer_list>
+#include "core/bias_gradient.h"
+#include "ffi/reader.h"
 
 namespace jax_attn::ffi {
 namespace {
 
-using xla_ffi::AnyBuffer;
-using xla_ffi::DataType;
-using Shape = std::initializer_list<int64_t>;
-
-[[noreturn]] void reject(const std::string& message) { throw std::invalid_argument(message); }
-
-template <class Sizes>
-std::string describe(const Sizes& sizes) {
-  std::string text;
-  for (const int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "(" + text + ")";
-}
-
-void* checked_data(AnyBuffer buffer, const std::string& name, DataType type, Shape shape) {
-  if (buffer.element_type() != type) reject(name + " has the wrong element type");
-  const auto sizes = buffer.dimensions();
-  if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
-    reject(name + " has shape " + describe(sizes) + ", expected " + describe(shape));
-  }
-  return buffer.untyped_data();
-}
-
-ElementType element_type_of(DataType type) {
-  if (type == DataType::F32) return ElementType::kFloat32;
-  if (type == DataType::BF16) return ElementType::kBFloat16;
-  if (type == DataType::F16) return ElementType::kFloat16;
-  reject("query must be float32, bfloat16 or float16");
-}
-
-Layout layout_of(AnyBuffer buffer, const std::string& name) {
-  const auto sizes = buffer.dimensions();
-  const auto in_range = [](int64_t size) { return 0 < size && size <= kMaxPosition; };
-  if (sizes.size() != 4 || !std::all_of(sizes.begin(), sizes.end(), in_range)) {
-    reject(name + " has shape " + describe(sizes) + ", expected four sizes from 1 to " +
-           std::to_string(kMaxPosition));
-  }
-  return {int(sizes[0]), int(sizes[1]), int(sizes[2]), int(sizes[3])};
-}
-
-// Takes a call's operands and results in order, and checks each against the problem.
-class Reader {
+// Builds the problem from what the forward and the backward call have in common.
+class Decoder : public Reader {
  public:
-  explicit Reader(const Call& call) : call_(call), unread_optional_(call.optional_operands) {
-    const AnyBuffer query_buffer = operand_at(0, "query");
-    const Layout query = layout_of(query_buffer, "query");
-    const Layout value = layout_of(operand_at(2, "value"), "value");
-    if (query.heads % value.heads != 0) reject("the key heads must divide the query heads");
-    type_ = query_buffer.element_type();
-    problem = {.element_type = element_type_of(type_),
-               .batch = query.batch,
-               .queries = query.length,
-               .keys = value.length,
-               .query_heads = query.heads,
-               .key_heads = value.heads,
-               .head_size = query.head_size,
-               .value_head_size = value.head_size,
-               .static_scale = call.scale,
-               .static_lower = call.lower,
-               .static_upper = call.upper,
-               .scales = nullptr,
-               .query_lengths = nullptr,
-               .key_lengths = nullptr,
-               .bands = nullptr};
+  explicit Decoder(const Call& call) : Reader(call) {
+    const NamedBuffer queries = operand("query"), keys = operand("key"), values = operand("value");
+    read_sizes(queries, values);
+    read_attributes();
+    query = array(queries, problem.query_layout());
+    key = array(keys, problem.key_layout());
+    value = array(values, problem.value_layout());
   }
 
-  AnyBuffer operand(const std::string& name) { return operand_at(next_operand_++, name); }
-
-  AnyBuffer result(const std::string& name) {
-    auto buffer = call_.results.get<AnyBuffer>(next_result_++);
-    if (buffer.has_error()) reject("the result " + name + " is missing");
-    return **buffer;
+  void* array(const NamedBuffer& buffer, Layout layout) const {
+    return buffer.data(type_, {layout.batch, layout.length, layout.heads, layout.head_size});
   }
 
-  void* input(const std::string& name, Layout layout) { return array(operand(name), name, layout); }
-  void* output(const std::string& name, Layout layout) { return array(result(name), name, layout); }
-
-  float* row_values(AnyBuffer buffer, const std::string& name) const {
-    return static_cast<float*>(checked_data(buffer, name, DataType::F32,
-                                            {problem.batch, problem.query_heads, problem.queries}));
+  float* per_row(const NamedBuffer& buffer) const {
+    return buffer.data<float>(DataType::F32, {problem.batch, problem.query_heads, problem.queries});
   }
 
-  bool take(OptionalOperand which) {
-    const bool present = unread_optional_ & which;
-    unread_optional_ &= ~which;
-    return present;
-  }
-
-  void read_per_sequence_operands() {
+  void read_per_entry_operands() {
     const int batch = problem.batch;
     problem.scales = optional<float>(kScales, "scales", DataType::F32, {batch});
-    problem.query_lengths =
-        optional<int32_t>(kQueryLengths, "query_lengths", DataType::S32, {batch});
-    problem.key_lengths = optional<int32_t>(kKeyLengths, "key_lengths", DataType::S32, {batch});
-    problem.bands = optional<int32_t>(kBands, "bands", DataType::S32, {batch, 2});
+    problem.query_lengths = integers(kQueryLengths, "query_lengths", {batch});
+    problem.key_lengths = integers(kKeyLengths, "key_lengths", {batch});
+    problem.bands = integers(kBands, "bands", {batch, 2});
   }
 
-  void finish() const {
-    if (unread_optional_ != 0 || next_operand_ != call_.operands.size()) {
-      reject("the call has operands that this version does not know; upgrade jax_attn");
+  void read_per_token_operands() {
+    const int batch = problem.batch, heads = problem.query_heads;
+    read_offsets();
+    problem.query_segments = integers(kQuerySegments, "query_segments", {batch, problem.queries});
+    problem.key_segments = integers(kKeySegments, "key_segments", {batch, problem.keys});
+    problem.sinks = optional<float>(kSinks, "sinks", DataType::F32, {batch, heads});
+    read_mask_and_bias();
+    problem.dropout.query_words = optional<uint32_t>(kQueryWords, "query_words", DataType::U32,
+                                                     {batch, heads, problem.queries});
+    problem.dropout.key_words =
+        optional<uint32_t>(kKeyWords, "key_words", DataType::U32, {batch, problem.keys});
+    check_combination();
+  }
+
+  BiasGradient bias_gradient() {
+    if (!problem.bias) reject("d_bias needs a bias");
+    const NamedBuffer buffer = result("d_bias");
+    const int parts = buffer.sizes<5>()[0];
+    Broadcast shape = problem.bias.shape;
+    if (shape.rows == 1) shape.rows = lesser(problem.queries, BiasGradient::kFold);
+    if (shape.columns == 1) shape.columns = lesser(problem.keys, BiasGradient::kFold);
+    const BiasGradient target{
+        buffer.data(buffer.type(), {parts, shape.batch, shape.heads, shape.rows, shape.columns}),
+        buffer.element_type(), parts, shape};
+    if (BiasGradientTile::count(target) > kMaxPosition ||
+        BiasGradientTile::most_terms(problem, target) > kMaxPosition) {
+      reject("the gradient of the bias has too many tiles for one call; split the batch");
+    }
+    return target;
+  }
+
+  template <class Buffers>
+  Decoded<Buffers> with(const Buffers& buffers) {
+    const int family = attribute<int32_t>("family", 0);
+    return {problem, buffers, family, finish()};
+  }
+
+  Problem problem{};
+  const void* query;
+  const void* key;
+  const void* value;
+
+ private:
+  using Shape = std::initializer_list<int64_t>;
+
+  void read_sizes(const NamedBuffer& queries, const NamedBuffer& values) {
+    const auto [batch, length, heads, head_size] = queries.sizes<4>();
+    const auto [value_batch, keys, key_heads, value_head_size] = values.sizes<4>();
+    if (heads % key_heads != 0) reject("the key heads must divide the query heads");
+    type_ = queries.type();
+    problem.element_type = queries.element_type();
+    problem.batch = batch;
+    problem.queries = length;
+    problem.keys = keys;
+    problem.query_heads = heads;
+    problem.key_heads = key_heads;
+    problem.head_size = head_size;
+    problem.value_head_size = value_head_size;
+  }
+
+  void read_attributes() {
+    problem.static_scale = attribute<float>("scale");
+    problem.static_lower = attribute<int32_t>("lower");
+    problem.static_upper = attribute<int32_t>("upper");
+    problem.soft_cap = attribute<float>("soft_cap", 0.0f);
+    problem.inverse_soft_cap = problem.soft_cap == 0.0f ? 0.0f : 1.0f / problem.soft_cap;
+    problem.reproducible = attribute<bool>("reproducible", false);
+    problem.full_precision = attribute<bool>("full_precision", false);
+    problem.dropout.threshold = attribute<uint32_t>("dropout_threshold", 0);
+    problem.dropout.gain = attribute<float>("dropout_gain", 1.0f);
+  }
+
+  void read_offsets() {
+    if (!has(kQueryOffsets)) return;
+    const NamedBuffer offsets = operand("query_offsets");
+    problem.boundaries = offsets.sizes<2>()[1];
+    problem.query_offsets = offsets.data<int32_t>(DataType::S32, {problem.batch, problem.boundaries});
+    problem.key_offsets = integers(kKeyOffsets, "key_offsets", {problem.batch, problem.boundaries});
+  }
+
+  void read_mask_and_bias() {
+    if (has(kMask)) {
+      const NamedBuffer mask = operand("mask");
+      problem.mask = {mask.data<uint32_t>(DataType::U32),
+                      broadcast(mask, ceil_div(problem.keys, kWordBits))};
+    }
+    if (has(kBias)) {
+      const NamedBuffer bias = operand("bias");
+      problem.bias = {bias.data(bias.type()), bias.element_type(), broadcast(bias, problem.keys)};
     }
   }
 
-  Problem problem;
-
- private:
-  AnyBuffer operand_at(size_t index, const std::string& name) const {
-    const auto buffer = call_.operands.get<AnyBuffer>(index);
-    if (buffer.has_error()) reject("the operand " + name + " is missing");
-    return *buffer;
+  Broadcast broadcast(const NamedBuffer& buffer, int whole_row) const {
+    const auto [batch, heads, rows, columns] = buffer.sizes<4>();
+    const auto fits = [](int size, int whole) { return size == 1 || size == whole; };
+    if (problem.batch % batch != 0 || !fits(heads, problem.query_heads) ||
+        !fits(rows, problem.queries) || !fits(columns, whole_row)) {
+      buffer.reject_shape("one that broadcasts to " +
+                          describe(Shape{problem.batch, problem.query_heads, problem.queries, whole_row}));
+    }
+    return {batch, heads, rows, columns, problem.batch / batch};
   }
 
-  void* array(AnyBuffer buffer, const std::string& name, Layout layout) const {
-    return checked_data(buffer, name, type_,
-                        {layout.batch, layout.length, layout.heads, layout.head_size});
+  void check_combination() const {
+    if (!problem.query_offsets != !problem.key_offsets ||
+        !problem.query_segments != !problem.key_segments ||
+        !problem.dropout.query_words != !problem.dropout.key_words) {
+      reject("offsets, segments and dropout words must come for both queries and keys");
+    }
+    if (problem.is_packed() &&
+        (problem.query_lengths || problem.key_lengths || problem.has_pattern() || problem.bias)) {
+      reject("packed sequences take no lengths, segments, mask or bias");
+    }
   }
 
   template <class T>
-  const T* optional(OptionalOperand which, const std::string& name, DataType type, Shape shape) {
-    if (!take(which)) return nullptr;
-    return static_cast<const T*>(checked_data(operand(name), name, type, shape));
+  const T* optional(OptionalOperand which, const char* name, DataType type, Shape shape) {
+    return has(which) ? operand(name).data<T>(type, shape) : nullptr;
   }
 
-  const Call& call_;
-  uint32_t unread_optional_;
+  const int32_t* integers(OptionalOperand which, const char* name, Shape shape) {
+    return optional<int32_t>(which, name, DataType::S32, shape);
+  }
+
   DataType type_;
-  size_t next_operand_ = 0;
-  size_t next_result_ = 0;
 };
 
 }  // namespace
 
-Decoded<ForwardBuffers> decode_forward(const Call& call) {
-  Reader reader(call);
-  const Problem& problem = reader.problem;
-  const ForwardBuffers buffers{.query = reader.input("query", problem.query_layout()),
-                               .key = reader.input("key", problem.key_layout()),
-                               .value = reader.input("value", problem.value_layout()),
-                               .out = reader.output("out", problem.out_layout()),
-                               .lse = reader.row_values(reader.result("lse"), "lse")};
-  reader.read_per_sequence_operands();
-  reader.finish();
-  return {problem, buffers};
+Decoded<ForwardBuffers> decode_forward(const Call& raw) {
+  Decoder call(raw);
+  const Problem& problem = call.problem;
+  call.read_per_entry_operands();
+  call.read_per_token_operands();
+  return call.with(ForwardBuffers{
+      .query = call.query,
+      .key = call.key,
+      .value = call.value,
+      .out = call.array(call.result("out"), problem.out_layout()),
+      .lse = call.per_row(call.result("lse")),
+      .lse_remainder = problem.bias ? call.per_row(call.result("lse_remainder")) : nullptr});
 }
 
-Decoded<BackwardBuffers> decode_backward(const Call& call) {
-  Reader reader(call);
-  const Problem& problem = reader.problem;
-  BackwardBuffers buffers{.query = reader.input("query", problem.query_layout()),
-                          .key = reader.input("key", problem.key_layout()),
-                          .value = reader.input("value", problem.value_layout()),
-                          .out = reader.input("out", problem.out_layout()),
-                          .lse = reader.row_values(reader.operand("lse"), "lse"),
-                          .d_out = reader.input("d_out", problem.out_layout()),
-                          .d_lse = nullptr,
-                          .d_query = reader.output("d_query", problem.query_layout()),
-                          .d_key = reader.output("d_key", problem.key_layout()),
-                          .d_value = reader.output("d_value", problem.value_layout())};
-  reader.read_per_sequence_operands();
-  if (reader.take(kLseCotangent)) {
-    buffers.d_lse = reader.row_values(reader.operand("d_lse"), "d_lse");
-  }
-  reader.finish();
-  return {problem, buffers};
+Decoded<BackwardBuffers> decode_backward(const Call& raw) {
+  Decoder call(raw);
+  const Problem& problem = call.problem;
+  BackwardBuffers buffers{};
+  buffers.query = call.query;
+  buffers.key = call.key;
+  buffers.value = call.value;
+  buffers.out = call.array(call.operand("out"), problem.out_layout());
+  buffers.lse = call.per_row(call.operand("lse"));
+  buffers.d_out = call.array(call.operand("d_out"), problem.out_layout());
+  call.read_per_entry_operands();
+  if (call.has(kLseCotangent)) buffers.d_lse = call.per_row(call.operand("d_lse"));
+  call.read_per_token_operands();
+  if (call.has(kLseRemainder)) buffers.lse_remainder = call.per_row(call.operand("lse_remainder"));
+  if (!problem.bias != !buffers.lse_remainder) reject("bias and lse_remainder must come together");
+
+  buffers.d_query = call.array(call.result("d_query"), problem.query_layout());
+  buffers.d_key = call.array(call.result("d_key"), problem.key_layout());
+  buffers.d_value = call.array(call.result("d_value"), problem.value_layout());
+  if (call.has(kDelta)) buffers.delta = call.per_row(call.result("delta"));
+  if (call.has(kBiasGradient)) buffers.d_bias = call.bias_gradient();
+  return call.with(buffers);
 }
 
 AnyBuffer decode_workspace(const Call& call, size_t declared) {

@@ -1,11 +1,17 @@
 // The calling convention of the attention targets, on every platform.
 //
-// Exported programs store it, so it never changes under one target name.
+// Exported programs store it, so it only ever grows: by operands, results and attributes whose
+// absence means what a call has always meant.
 //
-//   forward   query, key, value, optional...                    -> out, lse
-//   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value
+//   forward   query, key, value, optional...                    -> out, lse, optional...
+//   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
 //
-// GPU targets have a workspace as their last result.
+// With a bias, `lse_remainder` is the forward's third result and the backward's last operand. GPU
+// targets have a workspace as their last result.
+//
+//   required attributes  optional_operands u32, scale f32, lower i32, upper i32
+//   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,
+//                        dropout_gain f32, reproducible bool, full_precision bool, family i32
 #pragma once
 
 #include <cstdint>
@@ -14,6 +20,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/buffers.h"
 #include "core/problem.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -28,34 +35,39 @@ enum OptionalOperand : uint32_t {
   kKeyLengths = 1 << 2,
   kBands = 1 << 3,
   kLseCotangent = 1 << 4,
+  kQueryOffsets = 1 << 5,
+  kKeyOffsets = 1 << 6,
+  kQuerySegments = 1 << 7,
+  kKeySegments = 1 << 8,
+  kSinks = 1 << 9,
+  kMask = 1 << 10,
+  kBias = 1 << 11,
+  kQueryWords = 1 << 12,
+  kKeyWords = 1 << 13,
+  kLseRemainder = 1 << 14,
 };
 
-inline constexpr size_t kForwardResults = 2, kBackwardResults = 3;
+// Likewise, of the backward target's `optional_results`.
+enum OptionalResult : uint32_t {
+  kDelta = 1 << 0,
+  kBiasGradient = 1 << 1,
+};
 
 struct Call {
   xla_ffi::RemainingArgs operands;
   xla_ffi::RemainingRets results;
-  uint32_t optional_operands;
-  float scale;
-  int32_t lower;
-  int32_t upper;
+  xla_ffi::Dictionary attributes;
 };
 
 // Binds the members of Call, in their order.
-inline auto bind_call() {
-  return xla_ffi::Ffi::Bind()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attr<uint32_t>("optional_operands")
-      .Attr<float>("scale")
-      .Attr<int32_t>("lower")
-      .Attr<int32_t>("upper");
-}
+inline auto bind_call() { return xla_ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs(); }
 
 template <class Buffers>
 struct Decoded {
   Problem problem;
   Buffers buffers;
+  int family;      // of kernels, chosen by hand; 0 otherwise
+  size_t results;  // that precede the workspace
 };
 
 // Both check every shape and type, and throw if one is wrong.

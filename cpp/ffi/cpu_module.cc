@@ -11,12 +11,10 @@ namespace {
 
 template <auto decode, auto run>
 xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
-                      uint32_t optional_operands, float scale, int32_t lower, int32_t upper,
-                      xla_ffi::ThreadPool pool) {
+                      xla_ffi::Dictionary attributes, xla_ffi::ThreadPool pool) {
   return report_errors([&] {
-    const auto [problem, buffers] =
-        decode({operands, results, optional_operands, scale, lower, upper});
-    run(problem, buffers,
+    const auto decoded = decode({operands, results, attributes});
+    run(decoded.problem, decoded.buffers,
         {.threads = static_cast<int>(pool.num_threads()),
          .schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
   });

@@ -6,21 +6,16 @@
 
 namespace jax_attn::ffi {
 
-inline cuda::LaunchContext launch_context(const Call& call, size_t results, cudaStream_t stream,
-                                          int device) {
-  const xla_ffi::AnyBuffer workspace = decode_workspace(call, results);
-  return {cuda::Device::describe(device), stream,
-          gpu::Workspace(workspace.untyped_data(), workspace.size_bytes())};
+template <auto decode, auto run>
+void run_on_cuda(const Call& call, cudaStream_t stream, int device) {
+  const auto decoded = decode(call);
+  const xla_ffi::AnyBuffer workspace = decode_workspace(call, decoded.results);
+  run(decoded.problem, decoded.buffers, decoded.family,
+      {cuda::Device::describe(device), stream,
+       gpu::Workspace(workspace.untyped_data(), workspace.size_bytes())});
 }
 
-inline void cuda_forward(const Call& call, cudaStream_t stream, int device) {
-  const auto [problem, buffers] = decode_forward(call);
-  cuda::forward(problem, buffers, launch_context(call, kForwardResults, stream, device));
-}
-
-inline void cuda_backward(const Call& call, cudaStream_t stream, int device) {
-  const auto [problem, buffers] = decode_backward(call);
-  cuda::backward(problem, buffers, launch_context(call, kBackwardResults, stream, device));
-}
+inline constexpr auto cuda_forward = run_on_cuda<decode_forward, cuda::forward>;
+inline constexpr auto cuda_backward = run_on_cuda<decode_backward, cuda::backward>;
 
 }  // namespace jax_attn::ffi

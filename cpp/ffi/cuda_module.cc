@@ -7,10 +7,10 @@ namespace {
 
 template <auto run>
 xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
-                      uint32_t optional_operands, float scale, int32_t lower, int32_t upper,
+                      xla_ffi::Dictionary attributes,
                       cudaStream_t stream, int32_t device) {
   return report_errors(
-      [&] { run({operands, results, optional_operands, scale, lower, upper}, stream, device); });
+      [&] { run({operands, results, attributes}, stream, device); });
 }
 
 auto bind_cuda_call() {
@@ -29,4 +29,5 @@ XLA_FFI_DEFINE_HANDLER(kBackward, handle<cuda_backward>, bind_cuda_call(),
 NB_MODULE(_cuda, module) {
   using namespace jax_attn;
   ffi::describe_module(module, ffi::kForward, ffi::kBackward);
+  module.attr("architectures") = JAX_ATTN_ARCHITECTURES;
 }

@@ -19,9 +19,8 @@ lowering.register()
 
 def attention(operands: dict[str, Array], options: Options) -> tuple[Array, Array]:
     """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
-    if "scales" in operands:
-        operands = operands | {"scales": operands["scales"].astype(jnp.float32)}
-    results = definitions.forward(_vary_alike(operands), options)
+    narrow = {name: operands[name].astype(jnp.float32) for name in ("scales", "sinks") if name in operands}
+    results = definitions.forward(_vary_alike(operands | narrow), options)
     return results["out"], results["lse"]
 
 

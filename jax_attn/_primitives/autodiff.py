@@ -1,5 +1,6 @@
 """JVP and transpose rules."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from jax.interpreters import ad
 
 from jax_attn._options import Options
 from jax_attn._primitives.definitions import Names, Operation, backward, by_name, forward, tangent
-from jax_attn._primitives.operands import DIFFERENTIABLE, Arrays, derivative, primal
+from jax_attn._primitives.operands import DIFFERENTIABLE, EXTRA_GRADIENTS, REMAINDER, Arrays, derivative, primal
 
 RESIDUAL_NAME = "jax_attn_residuals"
 
@@ -31,7 +32,7 @@ def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, names: Names, options: Options
 ) -> tuple[list[Array], list[Array]]:
     inputs = by_name(names, primals)
-    # A remat policy spares the second forward pass only if both results are named, and here.
+    # A remat policy spares the second forward pass only if all results are named, and here.
     results = {
         name: checkpoint_name(x, RESIDUAL_NAME) for name, x in forward(inputs, options).items()
     }
@@ -40,7 +41,10 @@ def _forward_jvp(
         for name, x in _nonzero(names, tangents).items()
         if name in DIFFERENTIABLE
     }
-    return list(results.values()), list(tangent(inputs | results | directions, options).values())
+    changes: list[Any] = list(tangent(inputs | results | directions, options).values())
+    if REMAINDER in results:
+        changes.append(ad.Zero(jax.typeof(results[REMAINDER]).to_tangent_aval()))
+    return list(results.values()), changes
 
 
 def _jvp_of_formula(
@@ -57,7 +61,8 @@ def _jvp_of_formula(
         ({name: operands[name] for name in directions},),
         (directions,),
     )
-    return operation.in_order(results, names), operation.in_order(result_tangents, names)
+    in_order = functools.partial(operation.in_order, names=names, options=options)
+    return in_order(results), in_order(result_tangents)
 
 
 def _transpose(
@@ -70,10 +75,12 @@ def _transpose(
 ) -> list[Array | None]:
     """Each of the two linear operations takes what the other gives, under the same names."""
     point = {name: x for name, x in by_name(names, arguments).items() if primal(name) == name}
-    given = _nonzero(operation.result_names(names), cotangents)
+    given = _nonzero(operation.result_names(names, options), cotangents)
     if adjoint is backward:
         given["d_out"] = ad.instantiate_zeros(cotangents[0])  # the kernels always read it
-    results = adjoint(point | given, options)
+    asked = [primal(name) for name, x in zip(names, arguments, strict=True) if ad.is_undefined_primal(x)]
+    extra = tuple(name for name in EXTRA_GRADIENTS if name in asked)
+    results = adjoint(point | given, dataclasses.replace(options, extra_gradients=extra))
     return [
         results[name] if ad.is_undefined_primal(x) else None
         for name, x in zip(names, arguments, strict=True)

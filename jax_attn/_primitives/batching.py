@@ -9,6 +9,7 @@ from jax.interpreters import batching
 
 from jax_attn._options import Options
 from jax_attn._primitives.definitions import OPERATIONS, Names, Operation
+from jax_attn._primitives.operands import AXES, derivative, primal
 
 
 def register() -> None:
@@ -32,10 +33,19 @@ def _fold_into_batch(
         results = bind(*arrays)
         return results, [None] * len(results)
 
-    stacked = [
-        batching.bdim_at_front(x, mapped, axis.size, mesh_axis=axis.explicit_mesh_axis)
-        for x, mapped in zip(arrays, mapped_axes, strict=True)
+    result_names = operation.result_names(names, options)
+    folded, own_batches = [], {}
+    for name, x, mapped in zip(names, arrays, mapped_axes, strict=True):
+        # One plane of a bias or a mask serves any batch, unless each entry has its own derivative.
+        is_shared = mapped is None and AXES[primal(name)][0] == "B" and x.shape[0] == 1
+        if not is_shared or derivative(primal(name)) in (*names, *result_names):
+            x = batching.bdim_at_front(x, mapped, axis.size, mesh_axis=axis.explicit_mesh_axis)
+            own_batches[name] = x.shape[1]
+            x = x.reshape(axis.size * x.shape[1], *x.shape[2:])
+        folded.append(x)
+
+    unfolded = [
+        x.reshape(axis.size, own_batches.get(primal(name), own_batches["query"]), *x.shape[1:])
+        for name, x in zip(result_names, bind(*folded), strict=True)
     ]
-    size, batch = stacked[0].shape[:2]
-    results = bind(*(x.reshape(size * batch, *x.shape[2:]) for x in stacked))
-    return [x.reshape(size, batch, *x.shape[1:]) for x in results], [0] * len(results)
+    return unfolded, [0] * len(unfolded)

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax_attn._options import Options
 from jax_attn._primitives import formulas
 from jax_attn._primitives.operands import (
-    DIFFERENTIABLE,
+    REMAINDER,
     RESULTS,
     Arrays,
     abstract_result,
@@ -32,7 +32,7 @@ class Operation:
         self,
         name: str,
         formula: Callable[[Arrays, Options], Arrays],
-        result_names: Callable[[Collection[str]], Names],
+        result_names: Callable[[Collection[str], Options], Names],
     ) -> None:
         self.name = name
         self.formula = formula
@@ -44,13 +44,14 @@ class Operation:
 
     def __call__(self, operands: Arrays, options: Options) -> Arrays:
         results = self.primitive.bind(*operands.values(), names=tuple(operands), options=options)
-        return by_name(self.result_names(operands), results)
+        return by_name(self.result_names(operands, options), results)
 
-    def in_order(self, results: dict[str, Any], names: Names) -> list[Any]:
-        return [results[name] for name in self.result_names(names)]
+    def in_order(self, results: dict[str, Any], names: Names, options: Options) -> list[Any]:
+        return [results[name] for name in self.result_names(names, options)]
 
     def _abstract_eval(self, *avals: Any, names: Names, options: Options) -> list[Any]:
-        return [abstract_result(name, by_name(names, avals)) for name in self.result_names(names)]
+        operands = by_name(names, avals)
+        return [abstract_result(name, operands) for name in self.result_names(names, options)]
 
     def _run_eagerly(self, *arrays: Array, names: Names, options: Options) -> list[Array]:
         # Under `disable_jit`, the jitted function would come straight back here.
@@ -63,11 +64,15 @@ def _jitted(primitive: Primitive, names: Names, options: Options) -> Callable[..
     return jax.jit(functools.partial(primitive.bind, names=names, options=options))
 
 
-forward = Operation("forward", formulas.forward, lambda _: RESULTS)
-tangent = Operation("tangent", formulas.tangent, lambda _: tuple(map(derivative, RESULTS)))
-backward = Operation(
-    "backward",
-    formulas.backward,
-    lambda names: tuple(derivative(name) for name in DIFFERENTIABLE if name in names),
-)
+def _forward_results(names: Collection[str], _: Options) -> Names:
+    return (*RESULTS, REMAINDER) if "bias" in names else RESULTS
+
+
+def _gradients(names: Collection[str], options: Options) -> Names:
+    return tuple(map(derivative, formulas.differentiated(names, options)))
+
+
+forward = Operation("forward", formulas.forward, _forward_results)
+tangent = Operation("tangent", formulas.tangent, lambda *_: tuple(map(derivative, RESULTS)))
+backward = Operation("backward", formulas.backward, _gradients)
 OPERATIONS = (forward, tangent, backward)

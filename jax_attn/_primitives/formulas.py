@@ -4,7 +4,7 @@ The derivatives start again from the inputs and ignore `out` and `lse`. Differen
 therefore accounts for the whole dependence, with no rule for those two.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax_attn import _reference
 from jax_attn._options import Options
 from jax_attn._primitives.operands import (
     DIFFERENTIABLE,
+    EXTRA_GRADIENTS,
+    REMAINDER,
     RESULTS,
     Arrays,
     derivative,
@@ -20,8 +22,16 @@ from jax_attn._primitives.operands import (
 )
 
 
+def differentiated(names: Collection[str], options: Options) -> list[str]:
+    """The operands whose gradients the backward primitive gives."""
+    unasked = set(EXTRA_GRADIENTS) - set(options.extra_gradients)
+    return [name for name in DIFFERENTIABLE if name in names and name not in unasked]
+
+
 def forward(operands: Arrays, options: Options) -> Arrays:
-    return dict(zip(RESULTS, _reference.chunked_attention(options, **operands), strict=True))
+    results = _results(operands, options)
+    # Only a backward kernel reads it, and that follows only a forward kernel.
+    return results | {REMAINDER: jnp.zeros_like(results["lse"])}
 
 
 def tangent(operands: Arrays, options: Options) -> Arrays:
@@ -33,7 +43,7 @@ def tangent(operands: Arrays, options: Options) -> Arrays:
 
 
 def backward(operands: Arrays, options: Options) -> Arrays:
-    function, point = _as_function_of(operands.keys() & DIFFERENTIABLE, operands, options)
+    function, point = _as_function_of(differentiated(operands, options), operands, options)
     results, pull_back = jax.vjp(function, point)
     (gradients,) = pull_back(
         {name: operands.get(derivative(name), jnp.zeros_like(x)) for name, x in results.items()}
@@ -41,11 +51,15 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     return {derivative(name): x for name, x in gradients.items()}
 
 
+def _results(operands: Arrays, options: Options) -> Arrays:
+    return dict(zip(RESULTS, _reference.chunked_attention(operands, options), strict=True))
+
+
 def _as_function_of(
     names: Iterable[str], operands: Arrays, options: Options
 ) -> tuple[Callable[[Arrays], Arrays], Arrays]:
     inputs = inputs_among(operands)
     return (
-        lambda varied: forward(inputs | varied, options),
+        lambda varied: _results(inputs | varied, options),
         {name: inputs[name] for name in names},
     )

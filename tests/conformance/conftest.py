@@ -1,4 +1,4 @@
-"""Every test here runs on the default device, and on the CUDA kernels in the simulator."""
+"""Every test here runs on the default device, and on both CUDA families in the simulator."""
 
 import dataclasses
 import os
@@ -9,31 +9,37 @@ import pytest
 
 from tests.sim import backend as simulator
 
+# The portable family runs on the smallest GPU that it is meant for.
+SIMULATED_GPUS = {"simulated-sm90": 90, "simulated-sm80": 86}
+IS_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
+
 
 @dataclasses.dataclass(frozen=True)
 class BackendUnderTest:
     runs_cuda_kernels: bool
     is_gpu: bool
-
-    @property
-    def dtypes(self):
-        return ("bfloat16", "float16") + (() if self.runs_cuda_kernels else ("float32",))
+    dtypes = ("bfloat16", "float16", "float32")
 
     @property
     def largest_head_size(self):
         return 256 if self.runs_cuda_kernels else 320
 
 
-@pytest.fixture(params=["native", "simulated"])
-def backend(request):
-    if request.param == "native":
+@pytest.fixture(params=["native", *["native-sm80"] * IS_HOPPER, *SIMULATED_GPUS])
+def backend(request, monkeypatch):
+    if request.param not in SIMULATED_GPUS:
+        if request.param == "native-sm80":
+            monkeypatch.setenv("JAX_ATTN_KERNELS", "sm80")
+        if IS_HOPPER:  # programs lowered for one family must not be found again under the other
+            jax.clear_caches()
         is_gpu = jax.default_backend() == "gpu"
         yield BackendUnderTest(runs_cuda_kernels=is_gpu, is_gpu=is_gpu)
         return
     if request.node.get_closest_marker("large"):
         pytest.skip("too large for the simulator")
     seed = zlib.crc32(f"{request.node.name} {os.environ.get('SIMULATOR_SEED', '')}".encode())
-    with simulator.simulated_gpu(seed, copies_land_late=seed % 2 == 0):
+    capability = SIMULATED_GPUS[request.param]
+    with simulator.simulated_gpu(seed, copies_land_late=seed % 2 == 0, compute_capability=capability):
         yield BackendUnderTest(runs_cuda_kernels=True, is_gpu=False)
         reached = simulator.library().launches() > 0
         assert reached != bool(request.node.get_closest_marker("launches_nothing"))

@@ -26,11 +26,11 @@ def library():
 class _SimulatedCuda(_backends.CudaBackend):
     target_prefix = "simulated"
 
-    def is_built(self):
-        return True
+    def built_architectures(self):
+        return ["80", "90"]
 
     def local_compute_capabilities(self):
-        return {"9.0"}
+        return {90}
 
 
 def configure(seed=0, *, copies_land_late=True, multiprocessors=3, compute_capability=90):

@@ -4,9 +4,9 @@
 #include <string>
 
 #include "cuda/runtime.h"
-#include "cuda/sm90/global_rows.h"
 #include "cuda/sm90/matmul.h"
 #include "cuda/sm90/pipeline.h"
+#include "cuda/warp/global_rows.h"
 #include "machine/device.h"
 
 using namespace jax_attn;
@@ -59,25 +59,26 @@ void produce(const Params& params, Storage& shared) {
                                     : params.fault == Fault::kTooManyBytes ? 3
                                                                            : 2);
   for (int step = 0; step < kSteps; ++step) {
-    ptx::Mbarrier& barrier = shared.pipeline.acquire_for_copy(step, bytes);
-    shared.a.load(params.a, 0, step * kSize, 0, barrier);
-    shared.b.load(params.b, 0, step * kSize, 0, barrier);
+    shared.pipeline.acquire(step);
+    ptx::Mbarrier& barrier = shared.pipeline.publish_copies(step, bytes);
+    shared.a.load(params.a, {0, 0, step * kSize}, barrier);
+    shared.b.load(params.b, {0, 0, step * kSize}, barrier);
   }
 }
 
 void transpose_b(Fault fault, Storage& shared) {
-  RegisterOperand<BFloat16, kSize> b;
-  b.load(shared.b, 0);
+  Operand<BFloat16, kSize> b;
+  load(b, shared.b, 0);
   if (fault == Fault::kWrongStoreSwizzle) {
     for (int step = 0; step < b.kSteps; ++step) {
-      const int row = step * kStepDepth + lane_index() / 16 * 8 + lane_index() % 8;
-      const int column = warp_in_group() * kWarpRows + (lane_index() & 8);
+      const int row = step * kStepDepth + warp::lane() / 16 * 8 + warp::lane() % 8;
+      const int column = warp_first_row() + (warp::lane() & 8);
       ptx::store_matrices_transposed(
           shared.b_transposed.chunk_address(0, 0) + row * kPanelRowBytes + column * kElementBytes,
-          b.pairs[step]);
+          b.registers[step]);
     }
   } else if (fault != Fault::kUnwrittenSharedMemory) {
-    b.store_transposed(shared.b_transposed, fault == Fault::kStorePastSharedMemory ? 16 : 0, 0);
+    store_transposed(b, shared.b_transposed, fault == Fault::kStorePastSharedMemory ? 16 : 0, 0);
   }
   if (fault != Fault::kNoProxyFence) ptx::fence_async_proxy();
   if (fault != Fault::kNoBarrier) ptx::named_barrier_sync(1, kWarpgroupThreads);
@@ -105,10 +106,11 @@ void consume(const Params& params, Storage& shared) {
     if (fault != Fault::kNoWaitForProduct || step < kSteps - 1) finish_products<0>(sums);
     if (fault != Fault::kEarlyRelease) shared.pipeline.release(step);
   }
-  if (fault == Fault::kDivergence && lane_index() == 7) ptx::sync_warp();
+  if (fault == Fault::kDivergence && warp::lane() == 7) ptx::sync_warp();
   if (fault == Fault::kPlainStorePastEnd) params.out[kOutLayout.size()] = {};
   const int shift = fault == Fault::kStorePastEnd ? kChunkColumns : 0;
-  store(GlobalRows<BFloat16>{params.out + shift, kOutLayout, 0, 0, 0}, sums);
+  const auto out = warp::GlobalRows<BFloat16>::of(params.out + shift, kOutLayout, 0, 0, {0, kSize});
+  store(out.from(warp_first_row()), sums);
 }
 
 __global__ void kernel(const __grid_constant__ Params params) {

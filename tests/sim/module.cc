@@ -9,7 +9,7 @@ namespace {
 
 template <auto run>
 xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
-                      uint32_t optional_operands, float scale, int32_t lower, int32_t upper) {
+                      xla_ffi::Dictionary attributes) {
   return report_errors([&] {
     sim::DeviceCall call;
     for (size_t i = 0; i < operands.size(); ++i) {
@@ -20,7 +20,7 @@ xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets re
       const xla_ffi::AnyBuffer buffer = **results.get<xla_ffi::AnyBuffer>(i);
       call.add_output("result " + std::to_string(i), buffer.untyped_data(), buffer.size_bytes());
     }
-    run({operands, results, optional_operands, scale, lower, upper}, nullptr, 0);
+    run({operands, results, attributes}, nullptr, 0);
   });
 }
 

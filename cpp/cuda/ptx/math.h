@@ -1,4 +1,4 @@
-// Special functions and 16-bit conversions.
+// Special functions and conversions.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +31,16 @@ JAX_ATTN_DEVICE float reciprocal(float x) {
 JAX_ATTN_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 
 JAX_ATTN_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+JAX_ATTN_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
+JAX_ATTN_DEVICE float float_from(uint32_t bits) { return __uint_as_float(bits); }
+
+// To nearest, ties away from zero. The low 13 bits of the result are zero.
+JAX_ATTN_DEVICE uint32_t round_to_tf32(uint32_t bits) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(float_from(bits)));
+  return rounded;
+}
 
 // Two values rounded to nearest even, `low` in the low half.
 template <class Element>

@@ -4,6 +4,7 @@
 #include <vector_types.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/ptx/thread.h"
 
@@ -24,6 +25,20 @@ JAX_ATTN_DEVICE uint32_t shared_address(const void* pointer) {
 template <class T>
 JAX_ATTN_DEVICE T load_global(const T* address) {
   return __ldg(address);
+}
+
+// The bits of one element of two or four bytes.
+template <class T>
+JAX_ATTN_DEVICE uint32_t load_global_bits(const T* address) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  return __ldg(reinterpret_cast<const Bits*>(address));
+}
+
+template <int kWords>
+JAX_ATTN_DEVICE void load_global_words(uint32_t (&words)[kWords], const void* address) {
+  using Vector = std::conditional_t<kWords == 4, uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
+  const Vector vector = __ldg(static_cast<const Vector*>(address));
+  memcpy(words, &vector, sizeof words);
 }
 
 template <class T>
@@ -53,6 +68,20 @@ JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
 JAX_ATTN_DEVICE void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
+JAX_ATTN_DEVICE void load_matrices_transposed(uint32_t (&pairs)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(address)
+               : "memory");
+}
+
+JAX_ATTN_DEVICE void load_shared_words(uint32_t (&words)[4], uint32_t address) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");
 }

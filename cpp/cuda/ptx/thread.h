@@ -9,7 +9,14 @@ namespace jax_attn::ptx {
 
 inline constexpr uint32_t kAllLanes = 0xffffffff;
 
-JAX_ATTN_DEVICE int thread_index() { return threadIdx.x; }
+// Read afresh at each use. Otherwise the compiler computes all that follows from it, for every rare
+// branch, before a main loop, and holds it in registers that the loop needs.
+JAX_ATTN_DEVICE uint32_t thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 JAX_ATTN_DEVICE int block_index() { return blockIdx.x; }
 JAX_ATTN_DEVICE int block_count() { return gridDim.x; }
 
@@ -18,11 +25,17 @@ JAX_ATTN_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(kAllLanes, value, lane_mask);
 }
 
+template <class T>
+JAX_ATTN_DEVICE T shuffle(T value, int source_lane) {
+  return __shfl_sync(kAllLanes, value, source_lane);
+}
+
 // Lane 0's value. The compiler then knows it to be uniform, and keeps what follows from it in the
 // uniform registers that wgmma descriptors and branches need.
 JAX_ATTN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 JAX_ATTN_DEVICE bool any_lane(bool predicate) { return __any_sync(kAllLanes, predicate); }
+JAX_ATTN_DEVICE uint32_t ballot(bool predicate) { return __ballot_sync(kAllLanes, predicate); }
 
 // True in one lane of a converged warp, the same lane each time.
 JAX_ATTN_DEVICE bool elect_one() {
@@ -31,6 +44,11 @@ JAX_ATTN_DEVICE bool elect_one() {
                : "=r"(elected));
   return elected;
 }
+
+// No instruction. The compiler cannot see that wgmma goes on using its registers after it is
+// issued, so this keeps uses of `value` from moving across the fence or the wait beside it.
+JAX_ATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 JAX_ATTN_DEVICE void sync_warp() { __syncwarp(); }
 JAX_ATTN_DEVICE void sync_block() { __syncthreads(); }

@@ -21,11 +21,6 @@ JAX_ATTN_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// No instruction. The compiler cannot see that wgmma goes on using its registers after it is
-// issued, so this keeps uses of `value` from moving across the fence or the wait beside it.
-JAX_ATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-
 // Inline assembly has no variadic operands, so the lists of accumulator registers are spelled out,
 // eight at a time. EACH_n(X, S) applies X to every group of n registers, with S() between groups.
 // clang-format off
@@ -89,9 +84,12 @@ JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memo
   }
 
 JAX_ATTN_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+JAX_ATTN_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 JAX_ATTN_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 JAX_ATTN_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+JAX_ATTN_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
 JAX_ATTN_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+JAX_ATTN_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 JAX_ATTN_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -1,16 +1,20 @@
-// The Hopper family: bf16 and f16, at head sizes that are multiples of 8 up to 256.
+// The Hopper family: bf16 and f16, on TMA and wgmma.
 #pragma once
 
+#include "core/buffers.h"
 #include "core/problem.h"
 #include "cuda/launch_context.h"
+#include "cuda/passes/row_statistics.h"
 
 namespace jax_attn::sm90 {
 
 inline constexpr int kComputeCapability = 90;
-inline constexpr int kMaxHeadSize = 256;
-inline constexpr int kHeadSizeMultiple = 8;  // TMA wants rows to start on 16 bytes
+inline constexpr int kMaxReproducibleHeadSize = 128;
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context);
-void backward(const Problem& problem, const BackwardBuffers& buffers, cuda::LaunchContext context);
+
+// Also fills those of `statistics` that are not null. A reproducible call needs both.
+void backward(const Problem& problem, const BackwardBuffers& buffers,
+              cuda::StatisticsArrays statistics, cuda::LaunchContext context);
 
 }  // namespace jax_attn::sm90

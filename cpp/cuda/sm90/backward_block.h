@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/buffers.h"
+#include "cuda/passes/row_statistics.h"
 #include "cuda/sm90/backward_shape.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
@@ -13,29 +15,44 @@
 
 namespace jax_attn::sm90 {
 
-template <class Tiles>
-struct BackwardParams {
-  CUtensorMap query;
-  CUtensorMap key;
-  CUtensorMap value;
-  CUtensorMap d_out;
-  Problem problem;
-  WorkSource work;
-  int heads_per_item;  // query heads of one key head, whose dK and dV add up in registers
-  BackwardScratch<Tiles> scratch;
-  void* d_key;
-  void* d_value;
+// What the backward pass reads of one side: queries with dO, or keys with values.
+struct SideMaps {
+  CUtensorMap for_scores;
+  CUtensorMap for_weights;  // for their gradient, dP = dO V'
 };
 
-// One tile of keys, and the query tiles that see it, for each of `heads_per_item` heads.
-struct BackwardPlan {
-  int batch;
-  int first_head;
-  int key_head;
-  int first_key;
-  Interval query_tiles;
-  Visibility visibility;  // transposed: its rows are keys
-  float scale;
+template <class Element, int kRows, class Tiles>
+struct SideTiles {
+  SharedTile<Element, kRows, Tiles::kHeadSize> for_scores;
+  SharedTile<Element, kRows, Tiles::kValueSize> for_weights;
+
+  JAX_ATTN_DEVICE void load(const SideMaps& maps, Corner corner, ptx::Mbarrier& barrier) {
+    for_scores.load(maps.for_scores, corner, barrier);
+    for_weights.load(maps.for_weights, corner, barrier);
+  }
+
+  JAX_ATTN_DEVICE void prefetch(const SideMaps& maps, Corner corner) const {
+    for_scores.prefetch(maps.for_scores, corner);
+    for_weights.prefetch(maps.for_weights, corner);
+  }
+};
+
+template <class Tiles>
+struct BackwardParams {
+  SideMaps held;
+  SideMaps streamed;
+  Problem problem;
+  BackwardBuffers buffers;
+  WorkSource work;
+  ScratchFor<Tiles> scratch;          // where keys are held
+  cuda::StatisticsArrays statistics;  // where queries are
+};
+
+// What a stage holds.
+struct alignas(16) BackwardStep {
+  gpu::Step step;
+  int head;
+  int scratch_index;
 };
 
 // The barriers around the tiles of P and dS that the warpgroups write for one another.
@@ -64,30 +81,31 @@ class Exchange {
 
 struct Absent {};
 
+template <bool kPresent, class T>
+using OnlyIf = std::conditional_t<kPresent, T, Absent>;
+
 template <class Element, class Tiles>
 struct BackwardStorage {
-  using Shape = BackwardShape<Tiles>;
-  using KeyTile = SharedTile<Element, Tiles::kKeyTile, Tiles::kHeadSize>;
-  using QueryTile = SharedTile<Element, Tiles::kQueryTile, Tiles::kHeadSize>;
-  using ScoreTile = SharedTile<Element, Tiles::kQueryTile, Tiles::kKeyTile>;
+  using Held = SideTiles<Element, Tiles::kHeld, Tiles>;
+  using Streamed = SideTiles<Element, Tiles::kStreamed, Tiles>;
+  using ScoreTile = SharedTile<Element, Tiles::kStreamed, Tiles::kHeld>;
 
-  KeyTile key[Tiles::kKeyStages];
-  KeyTile value[Tiles::kKeyStages];
-  QueryTile query[Tiles::kStages];
-  QueryTile d_out[Tiles::kStages];
-  ScoreTile d_scores[Exchange::kBuffers];
-  std::conditional_t<Shape::kSharedKeys, ScoreTile[Exchange::kBuffers], Absent> weights;
-  RowStatistics<Tiles::kQueryTile> statistics[Tiles::kStages];
+  Held held[Tiles::kHeldStages];
+  Streamed streamed[Tiles::kStages];
+  OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
+  OnlyIf<BackwardShape<Tiles>::kSharedRows, ScoreTile[Exchange::kBuffers]> weights;
+  OnlyIf<Tiles::kSide == Side::kKeys, TileStatistics<Tiles::kStreamed>[Tiles::kStages]> statistics;
+  BackwardStep steps[Tiles::kStages];
 
-  Pipeline<Tiles::kKeyStages> key_pipeline;
-  Pipeline<Tiles::kStages> query_pipeline;
+  Pipeline<Tiles::kHeldStages> held_pipeline;
+  Pipeline<Tiles::kStages> pipeline;
   Exchange exchange;
-  WorkQueue<BackwardPlan> queue;
+  WorkQueue queue;
 
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
-    key_pipeline.initialise(kWarps);
-    query_pipeline.initialise(kWarps);
+    held_pipeline.initialise(kWarps);
+    pipeline.initialise(kWarps);
     exchange.initialise(kWarps);
     queue.initialise(kWarps);
   }

@@ -1,4 +1,4 @@
-// A warpgroup of a backward block: a tile of keys against a stream of query tiles.
+// A warpgroup of a backward block: a held tile against a stream of the other side's.
 #pragma once
 
 #include <cstdint>
@@ -8,38 +8,6 @@
 
 namespace jax_attn::sm90 {
 
-// Walks a plan's query tiles, head after head, in the order in which the producer loads them.
-template <class Tiles>
-class QueryCursor {
- public:
-  JAX_ATTN_DEVICE QueryCursor(const BackwardParams<Tiles>& params, const BackwardPlan& plan)
-      : tiles_(ptx::uniform(plan.query_tiles.size())),
-        start_(ptx::uniform(
-            Tiling{plan.visibility.columns, Tiles::kQueryTile}.start(plan.query_tiles.begin))),
-        head_stride_(params.scratch.tiles_per_head),
-        steps_left_(tiles_ * params.heads_per_item),
-        head_sums_(params.scratch.query_gradient +
-                   params.scratch.tile_index(params.problem, plan.batch, plan.first_head,
-                                             plan.query_tiles.begin)) {}
-
-  JAX_ATTN_DEVICE bool done() const { return steps_left_ == 0; }
-  JAX_ATTN_DEVICE int first_query() const { return start_ + tile_ * Tiles::kQueryTile; }
-  JAX_ATTN_DEVICE QueryGradientTile<Tiles>& sums() const { return head_sums_[tile_]; }
-
-  JAX_ATTN_DEVICE void advance() {
-    --steps_left_;
-    if (++tile_ == tiles_) tile_ = 0, head_sums_ += head_stride_;
-  }
-
- private:
-  const int tiles_;
-  const int start_;
-  const int head_stride_;
-  int steps_left_;
-  int tile_ = 0;
-  QueryGradientTile<Tiles>* head_sums_;
-};
-
 template <class Element, class Tiles>
 class BackwardConsumer {
  public:
@@ -47,28 +15,27 @@ class BackwardConsumer {
 
   JAX_ATTN_DEVICE BackwardConsumer(const BackwardParams<Tiles>& params, Storage& shared,
                                    int consumer)
-      : params_(params),
-        shared_(shared),
-        consumer_(consumer),
-        warp_(warp_index() - kWarpgroupWarps),
-        turns_(consumer) {}
+      : params_(params), shared_(shared), consumer_(consumer), turns_(consumer) {}
 
   JAX_ATTN_DEVICE void run() {
-    uint32_t key_item = 0;
+    uint32_t held_item = 0;
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
-      const BackwardPlan& plan = shared_.queue[item];
-      Operations operations(shared_, plan, consumer_, shared_.key_pipeline.stage(key_item));
-      QueryCursor<Tiles> queries(params_, plan);
-      if (!queries.done()) {
-        shared_.key_pipeline.wait(key_item);
-        if constexpr (BackwardShape<Tiles>::kSharedKeys) {
-          sweep_together(operations, queries);
+      const gpu::Plan& plan = shared_.queue[item];
+      Operations operations(params_, shared_, plan, consumer_, shared_.held_pipeline.stage(held_item));
+      const uint32_t end = step_ + ptx::uniform(plan.steps);
+      if (step_ != end) {
+        operations.load_row_statistics();
+        shared_.held_pipeline.wait(held_item);
+        if constexpr (Tiles::kOneSided) {
+          sweep_alone(operations, end);
+        } else if constexpr (BackwardShape<Tiles>::kSharedRows) {
+          sweep_together(operations, end);
         } else {
-          sweep_in_turns(operations, queries);
+          sweep_in_turns(operations, end);
         }
-        shared_.key_pipeline.release(key_item++);
+        shared_.held_pipeline.release(held_item++);
       }
-      operations.store_key_gradients(params_);
+      operations.store_gradients();
       shared_.queue.pop(item);
     }
   }
@@ -77,61 +44,119 @@ class BackwardConsumer {
   using Operations = BackwardOperations<Element, Tiles>;
   using Scores = typename Operations::Scores;
   using RoundedScores = typename Operations::RoundedScores;
-  using QueryGradient = typename Operations::QueryGradient;
-  using WarpRun = typename Operations::WarpRun;
+  using FirstPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 0>;
+  using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
+  static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
 
   // Each warpgroup has keys of its own, and only dQ needs the other's dS. So dQ trails by a step,
   // when that half has long been written, and a turn is five products in a row: dQ of the previous
   // step, dV and dK of this one, and both score products of the next.
-  JAX_ATTN_DEVICE void sweep_in_turns(Operations& operations, QueryCursor<Tiles>& queries) {
-    WarpRun* trailing_sums = &queries.sums().runs[warp_];
-    step_in_turn<false>(operations, queries.first_query(), *trailing_sums);
+  JAX_ATTN_DEVICE void sweep_in_turns(Operations& operations, uint32_t end) {
+    int trailing = step<false>(operations, 0);
 #pragma unroll 1
-    for (queries.advance(); !queries.done(); queries.advance()) {
-      step_in_turn<true>(operations, queries.first_query(), *trailing_sums);
-      trailing_sums = &queries.sums().runs[warp_];
-    }
+    while (step_ != end) trailing = step<true>(operations, trailing);
     turns_.pass();
 
-    QueryGradient d_query;
     shared_.exchange.await(step_ - 1);
-    operations.start_query_gradient(step_ - 1, d_query);
+    add_last_part<FirstPart>(operations, trailing);
+    if constexpr (kHasSecondPart) add_last_part<SecondPart>(operations, trailing);
+  }
+
+  template <class Part>
+  JAX_ATTN_DEVICE void add_last_part(Operations& operations, int scratch_index) {
+    Part part;
+    operations.start_query_gradient(step_ - 1, part);
     finish_products<0>();
-    operations.add_query_gradient(d_query, *trailing_sums);
+    operations.add_query_gradient(part, scratch_index);
+  }
+
+  // Takes the previous step's scratch index, and returns this one's.
+  template <bool kHasPrevious>
+  JAX_ATTN_DEVICE int step(Operations& operations, int trailing) {
+    static_assert(kHasSecondPart == Tiles::kOneScoreTile, "a turn has room for one part of dQ");
+    if constexpr (Tiles::kOneScoreTile) {
+      return step_in_two_turns<kHasPrevious>(operations, trailing);
+    } else {
+      return step_in_one_turn<kHasPrevious>(operations, trailing);
+    }
   }
 
   template <bool kHasPrevious>
-  JAX_ATTN_DEVICE void step_in_turn(Operations& operations, int first_query,
-                                    WarpRun& previous_sums) {
+  JAX_ATTN_DEVICE int step_in_one_turn(Operations& operations, int trailing) {
     Scores scores, d_weights;
-    operations.start_scores(step_, scores, d_weights);
+    operations.start_scores(step_, scores);
+    operations.start_weight_gradient(step_, d_weights);
     if constexpr (kHasPrevious) turns_.pass();
 
     RoundedScores weights, d_scores;
-    operations.differentiate_softmax(step_, first_query, scores, d_weights, weights, d_scores);
+    operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
     if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
     operations.share(d_scores, shared_.d_scores[Exchange::buffer(step_)]);
 
-    QueryGradient d_query;
+    FirstPart d_query;
     turns_.take();
     if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, d_query);
-    operations.start_key_gradients(step_, weights, d_scores);
+    operations.start_value_gradient(step_, weights);
+    operations.start_held_gradient(step_, d_scores);
     ptx::fence_async_proxy();
     finish_products<2>();
     shared_.exchange.announce(step_);
-    if constexpr (kHasPrevious) operations.add_query_gradient(d_query, previous_sums);
-    operations.finish_key_gradients(step_++);
+    if constexpr (kHasPrevious) operations.add_query_gradient(d_query, trailing);
+    return end_step(operations);
+  }
+
+  // The same products where only one tile of scores fits. dP waits until P has been rounded, and
+  // dK takes dS from shared memory, which leaves the registers to dQ.
+  template <bool kHasPrevious>
+  JAX_ATTN_DEVICE int step_in_two_turns(Operations& operations, int trailing) {
+    Scores scores, d_weights;
+    RoundedScores weights, d_scores;
+    operations.start_scores(step_, scores);
+    if constexpr (kHasPrevious) turns_.pass();
+    operations.template exponentiate<0>(step_, scores);
+    weights.round_from(scores);
+
+    turns_.take();
+    operations.start_weight_gradient(step_, d_weights);
+    operations.start_value_gradient(step_, weights);
+    turns_.pass();
+    operations.template weigh<1>(step_, d_weights, weights);
+    d_scores.round_from(d_weights);
+    auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
+    if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
+    operations.share(d_scores, all_d_scores);
+    ptx::fence_async_proxy();
+    finish_products<0>();
+
+    FirstPart first;
+    SecondPart second;
+    turns_.take();
+    if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, first);
+    if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, second);
+    operations.start_held_gradient(step_, all_d_scores.columns(consumer_ * kWarpgroupRows));
+    finish_products<2>();
+    if constexpr (kHasPrevious) operations.add_query_gradient(first, trailing);
+    finish_products<1>();
+    shared_.exchange.announce(step_);
+    if constexpr (kHasPrevious) operations.add_query_gradient(second, trailing);
+    return end_step(operations);
+  }
+
+  JAX_ATTN_DEVICE int end_step(Operations& operations) {
+    const int scratch_index = operations.scratch_index(step_);
+    operations.finish_gradients(step_++);
+    return scratch_index;
   }
 
   // Both warpgroups have the same keys, and all three gradients need the other's P or dS.
-  JAX_ATTN_DEVICE void sweep_together(Operations& operations, QueryCursor<Tiles>& queries) {
+  JAX_ATTN_DEVICE void sweep_together(Operations& operations, uint32_t end) {
 #pragma unroll 1
-    for (; !queries.done(); queries.advance()) {
+    while (step_ != end) {
       Scores scores, d_weights;
       RoundedScores weights, d_scores;
-      operations.start_scores(step_, scores, d_weights);
-      operations.differentiate_softmax(step_, queries.first_query(), scores, d_weights, weights,
-                                       d_scores);
+      operations.start_scores(step_, scores);
+      operations.start_weight_gradient(step_, d_weights);
+      operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
 
       auto& all_weights = shared_.weights[Exchange::buffer(step_)];
       auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
@@ -141,19 +166,52 @@ class BackwardConsumer {
       shared_.exchange.announce(step_);
       shared_.exchange.await(step_);
 
-      QueryGradient d_query;
-      operations.start_query_gradient(step_, d_query);
-      operations.start_key_gradients(step_, all_weights.columns(), all_d_scores.columns());
+      FirstPart first;
+      SecondPart second;
+      const int scratch_index = operations.scratch_index(step_);
+      operations.start_query_gradient(step_, first);
+      operations.start_query_gradient(step_, second);
+      operations.start_value_gradient(step_, all_weights.columns());
+      operations.start_held_gradient(step_, all_d_scores.columns());
       finish_products<2>();
-      operations.add_query_gradient(d_query, queries.sums().runs[warp_]);
-      operations.finish_key_gradients(step_++);
+      operations.add_query_gradient(first, scratch_index);
+      operations.add_query_gradient(second, scratch_index);
+      operations.finish_gradients(step_++);
     }
+  }
+
+  // Only the held side's gradients, so the warpgroups exchange nothing. A turn is this step's
+  // gradients and both score products of the next.
+  JAX_ATTN_DEVICE void sweep_alone(Operations& operations, uint32_t end) {
+    RoundedScores weights, d_scores;
+    const auto start_gradients = [&] {
+      turns_.take();
+      if constexpr (Operations::kHoldsKeys) operations.start_value_gradient(step_, weights);
+      operations.start_held_gradient(step_, d_scores);
+    };
+
+    Scores first_scores, first_d_weights;
+    operations.start_scores(step_, first_scores);
+    operations.start_weight_gradient(step_, first_d_weights);
+    operations.differentiate_softmax(step_, first_scores, first_d_weights, weights, d_scores);
+#pragma unroll 1
+    while (step_ + 1 != end) {
+      Scores scores, d_weights;
+      start_gradients();
+      operations.start_scores(step_ + 1, scores);
+      operations.template finish_gradients<1>(step_++);  // which frees the registers for dP
+      operations.start_weight_gradient(step_, d_weights);
+      turns_.pass();
+      operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
+    }
+    start_gradients();
+    turns_.pass();
+    operations.finish_gradients(step_++);
   }
 
   const BackwardParams<Tiles>& params_;
   Storage& shared_;
   const int consumer_;
-  const int warp_;  // among the consumers
   const Turns<BackwardRoles::kConsumers> turns_;
   uint32_t step_ = 0;
 };

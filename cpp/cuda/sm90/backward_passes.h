@@ -3,80 +3,64 @@
 
 #include <cstdint>
 
-#include "core/softmax.h"
+#include "core/buffers.h"
+#include "cuda/passes/row_statistics.h"
 #include "cuda/sm90/backward_shape.h"
-#include "cuda/sm90/global_rows.h"
+#include "cuda/warp/global_rows.h"
 
 namespace jax_attn::sm90 {
 
 // A block of these kernels has the consumers' threads, so that it can read their registers' order.
 inline constexpr int kPassThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
 
-template <class Tiles>
+template <int kQueries, int kHeadSize>
 struct PassParams {
   Problem problem;
   BackwardBuffers buffers;
-  BackwardScratch<Tiles> scratch;
-  int tiles;  // of queries, in one head
+  BackwardScratch<kQueries, kHeadSize> scratch;
+  cuda::StatisticsArrays statistics;
+  int* claimed;
+  int slots;  // of queries, in one head
 };
 
 // One query tile of one head. Neighbouring blocks take neighbouring heads, as memory has them.
-template <class Tiles>
 struct PassTile {
-  int batch;
+  Sequence sequence;
   int head;
   int first_query;
   bool live;
-  int64_t index;
+  int index;  // in the scratch data
 
-  JAX_ATTN_DEVICE explicit PassTile(const PassParams<Tiles>& params) {
+  template <int kQueries, int kHeadSize>
+  JAX_ATTN_DEVICE explicit PassTile(const PassParams<kQueries, kHeadSize>& params) {
     const Problem& problem = params.problem;
-    const int tile = ptx::block_index() / problem.query_heads % params.tiles;
+    const int slot = ptx::block_index() / problem.query_heads % params.slots;
+    const int batch = ptx::block_index() / problem.query_heads / params.slots;
+    const HeldTile tile = TileSlots{problem, Side::kQueries, kQueries}.tile_in(batch, slot);
+    sequence = tile.sequence;
     head = ptx::block_index() % problem.query_heads;
-    batch = ptx::block_index() / problem.query_heads / params.tiles;
-    const Tiling tiling{problem.visibility(batch).rows, Tiles::kQueryTile};
-    first_query = tiling.start(tile);
-    live = tile < tiling.count();
-    index = params.scratch.tile_index(problem, batch, head, tile);
+    first_query = tile.rows.begin;
+    live = first_query < sequence.visibility.rows;
+    index = params.scratch.first_index(problem, sequence, tile.place.sequence, head) + tile.place.tile;
   }
 };
 
-template <class Element>
-JAX_ATTN_DEVICE float dot(uint4 a, uint4 b) {
-  const uint32_t left[] = {a.x, a.y, a.z, a.w};
-  const uint32_t right[] = {b.x, b.y, b.z, b.w};
-  float sum = 0.0f;
-#pragma unroll
-  for (int i = 0; i < kChunkColumns; ++i) {
-    const int shift = i % 2 * 16;
-    sum = ptx::fma(ptx::widen<Element>(left[i / 2] >> shift),
-                   ptx::widen<Element>(right[i / 2] >> shift), sum);
-  }
-  return sum;
-}
-
-template <class Element>
-JAX_ATTN_DEVICE uint4 load_chunk(const void* array, int64_t offset) {
-  const Element* const first = static_cast<const Element*>(array) + offset;
-  return ptx::load_global(reinterpret_cast<const uint4*>(first));
-}
-
 // Gathers each query's statistics, and clears the sums of dQ and the count of claimed work.
-template <class Element, class Tiles>
+template <class Element, int kQueries, int kHeadSize, int kValueSize>
 __global__ void __launch_bounds__(kPassThreads)
-    backward_prologue_kernel(const __grid_constant__ PassParams<Tiles> params) {
-  constexpr int kRowLanes = Tiles::kHeadSize / kChunkColumns;
+    backward_prologue_kernel(const __grid_constant__ PassParams<kQueries, kHeadSize> params) {
+  constexpr int kRowLanes = kValueSize / kChunkColumns;
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
-  constexpr int kRounds = Tiles::kQueryTile / kRowsAtOnce;
-  static_assert(kRounds * kRowsAtOnce == Tiles::kQueryTile, "whole warps take whole rows");
+  constexpr int kRounds = kQueries / kRowsAtOnce;
+  static_assert(kRounds * kRowsAtOnce == kQueries, "whole warps take whole rows");
   static_assert(kRounds <= kRowLanes, "a row's lanes write one round's result each");
 
   const Problem& problem = params.problem;
   const BackwardBuffers& buffers = params.buffers;
   const int thread = ptx::thread_index();
-  if (ptx::block_index() == 0 && thread == 0) ptx::store_global(params.scratch.claimed, 0);
-  const PassTile<Tiles> tile(params);
-  if (!tile.live) return;
+  if (ptx::block_index() == 0 && thread == 0) ptx::store_global(params.claimed, 0);
+  const PassTile tile(params);
+  const Interval extent = tile.sequence.queries;
 
   const int lane = thread % kRowLanes;
   const int column = lane * kChunkColumns;
@@ -84,84 +68,84 @@ __global__ void __launch_bounds__(kPassThreads)
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     const int query = tile.first_query + round * kRowsAtOnce + thread / kRowLanes;
-    if (query < 0 || column >= problem.value_head_size) continue;
-    const int64_t offset = problem.out_layout().offset(tile.batch, query, tile.head) + column;
-    out[round] = load_chunk<Element>(buffers.out, offset);
-    d_out[round] = load_chunk<Element>(buffers.d_out, offset);
+    if (!tile.live || query < 0 || column >= problem.value_head_size) continue;
+    const int64_t offset = problem.out_layout().offset(tile.sequence.batch, extent.begin + query, tile.head) + column;
+    out[round] = warp::load_chunk<Element>(buffers.out, offset);
+    d_out[round] = warp::load_chunk<Element>(buffers.d_out, offset);
   }
 
   const int own_row = lane * kRowsAtOnce + thread / kRowLanes;
-  float lse = -kInfinity, d_lse = 0.0f;
-  if (lane < kRounds && tile.first_query + own_row >= 0) {
-    const int64_t offset = problem.lse_offset(tile.batch, tile.head, tile.first_query + own_row);
-    lse = ptx::load_global(buffers.lse + offset);
-    if (buffers.d_lse) d_lse = ptx::load_global(buffers.d_lse + offset);
-  }
+  const int64_t row = problem.row_offset(tile.sequence, tile.head) + tile.first_query + own_row;
+  const bool has_row = lane < kRounds && Interval{0, extent.size()}.contains(tile.first_query + own_row);
+  RowStatistics statistics = has_row ? RowStatistics::before_dot(buffers, row) : RowStatistics{};
 
-  auto* const sums = reinterpret_cast<float4*>(params.scratch.query_gradient + tile.index);
+  if (tile.live && params.scratch.query_gradient) {
+    auto* const sums = reinterpret_cast<float4*>(params.scratch.query_gradient + tile.index);
 #pragma unroll
-  for (int i = 0; i < int{sizeof(QueryGradientTile<Tiles>) / sizeof(float4)}; i += kPassThreads) {
-    ptx::store_global(sums + i + thread, float4{});
+    for (int i = 0; i < kQueries * kHeadSize / 4; i += kPassThreads) ptx::store_global(sums + i + thread, float4{});
   }
 
   float own_dot = 0.0f;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    float sum = dot<Element>(out[round], d_out[round]);
+    float sum = warp::dot<Element>(out[round], d_out[round]);
 #pragma unroll
     for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
       sum += ptx::shuffle_xor(sum, distance);
     }
     if (lane == round) own_dot = sum;
   }
-  if (lane < kRounds) {
-    RowStatistics<Tiles::kQueryTile>& statistics = params.scratch.statistics[tile.index];
-    ptx::store_global(&statistics.log2_normaliser[own_row], log2_normaliser(lse));
-    // The cotangent of an empty row's -inf may well be NaN, and must not spread.
-    ptx::store_global(&statistics.delta[own_row], lse == -kInfinity ? 0.0f : own_dot - d_lse);
+  statistics = statistics.with_dot(own_dot);
+  if (has_row) params.statistics.store(row, statistics);
+  if (tile.live && lane < kRounds) {
+    TileStatistics<kQueries>& target = params.scratch.statistics[tile.index];
+    ptx::store_global(&target.normaliser[own_row], statistics.normaliser);
+    ptx::store_global(&target.delta[own_row], statistics.delta);
   }
 }
 
-template <class Element, class Tiles>
-using QueryGradientStaging = SharedTile<Element, Tiles::kQueryTile, Tiles::kHeadSize>;
+template <class Element, class Part, class WarpRun, class Staging>
+JAX_ATTN_DEVICE void stage_query_gradient(const WarpRun& run, float scale, Staging& staging) {
+  Part part;
+#pragma unroll
+  for (int i = 0; i < part.sums.kSize; i += 4) {
+    const float4 vector = ptx::load_global(&run.vectors[Part::kFirstVector + i / 4][warp::lane()]);
+    part.sums.values[i] = vector.x, part.sums.values[i + 1] = vector.y;
+    part.sums.values[i + 2] = vector.z, part.sums.values[i + 3] = vector.w;
+  }
+  part.sums.scale(scale);
+  Operand<Element, Part::kQueries> rounded;
+  rounded.round_from(part.sums);
+  const int consumer = warpgroup_index();
+  store_transposed(rounded, staging, Part::first_query(consumer), Part::first_channel(consumer));
+}
 
 // Scales and rounds the sums of dQ, and puts them from the registers' order into the array's.
-template <class Element, class Tiles>
+template <class Element, int kQueries, int kHeadSize>
 __global__ void __launch_bounds__(kPassThreads)
-    query_gradient_kernel(const __grid_constant__ PassParams<Tiles> params) {
-  using Shape = BackwardShape<Tiles>;
+    query_gradient_kernel(const __grid_constant__ PassParams<kQueries, kHeadSize> params) {
   const Problem& problem = params.problem;
-  const PassTile<Tiles> tile(params);
-  auto& staging = ptx::shared_storage<QueryGradientStaging<Element, Tiles>>();
+  const PassTile tile(params);
+  auto& staging = ptx::shared_storage<SharedTile<Element, kQueries, kHeadSize>>();
 
   if (tile.live) {
-    const int consumer = warpgroup_index();
-    const auto& run = params.scratch.query_gradient[tile.index].runs[warp_index()];
-#pragma unroll
-    for (int part = 0; part < Shape::kParts; ++part) {
-      typename Shape::QueryGradientPart sums;
-#pragma unroll
-      for (int i = 0; i < sums.kSize; i += 4) {
-        const float4 vector = ptx::load_global(&run.vectors[part][i / 4][lane_index()]);
-        sums.values[i] = vector.x, sums.values[i + 1] = vector.y;
-        sums.values[i + 2] = vector.z, sums.values[i + 3] = vector.w;
-      }
-      sums.scale(problem.query_gradient_scale());
-      RegisterOperand<Element, Shape::kPartQueries> rounded;
-      rounded.round_from(sums);
-      rounded.store_transposed(staging, Shape::part_first_query(consumer),
-                               Shape::part_first_channel(consumer, part));
+    const auto& run = params.scratch.query_gradient[tile.index].runs[warp::index()];
+    const float scale = problem.query_gradient_scale();
+    stage_query_gradient<Element, QueryGradientPart<kQueries, kHeadSize, 0>>(run, scale, staging);
+    if constexpr (kQueryGradientParts<kHeadSize> == 2) {
+      stage_query_gradient<Element, QueryGradientPart<kQueries, kHeadSize, 1>>(run, scale, staging);
     }
     ptx::sync_block();
   }
 
-  constexpr int kRowLanes = Tiles::kHeadSize / kChunkColumns;
-  const GlobalRows<Element> target{static_cast<Element*>(params.buffers.d_query),
-                                   problem.query_layout(), tile.batch, tile.head, tile.first_query};
-  const int column = ptx::thread_index() % kRowLanes * kChunkColumns;
+  constexpr int kRowChunks = kHeadSize / kChunkColumns;
+  const auto target = warp::GlobalRows<Element>::of(params.buffers.d_query, problem.query_layout(),
+                                                    tile.sequence.batch, tile.head, tile.sequence.queries)
+                          .from(tile.first_query);
 #pragma unroll
-  for (int first = 0; first < Tiles::kQueryTile; first += kPassThreads / kRowLanes) {
-    const int row = first + ptx::thread_index() / kRowLanes;
+  for (int first = 0; first < kQueries * kRowChunks; first += kPassThreads) {
+    const uint32_t chunk = first + ptx::thread_index();
+    const int row = chunk / kRowChunks, column = chunk % kRowChunks * kChunkColumns;
     if (!target.has(row, column)) continue;
     ptx::store_global(reinterpret_cast<uint4*>(target.at(row, column)),
                       tile.live ? staging.read_chunk(row, column) : uint4{});

@@ -16,74 +16,70 @@ class BackwardProducer {
       : params_(params), shared_(shared) {}
 
   JAX_ATTN_DEVICE void run() {
-    const WorkSource& work = params_.work;
-    uint32_t item = 0;
-    for (int index = work.first(); index < work.schedule.size(); index = work.claim_next()) {
-      const BackwardPlan plan = make_plan(work.schedule[index]);
-      shared_.queue.push(item++, plan);
-      feed(plan);
-    }
-    shared_.queue.close(item);
+    shared_.queue.template fill<Tiles>(params_.problem, params_.work,
+                                       [&](const gpu::Plan& plan) { feed(plan); });
   }
 
  private:
-  JAX_ATTN_DEVICE BackwardPlan make_plan(WorkItem work) const {
-    const Problem& problem = params_.problem;
-    const Visibility visibility = problem.visibility(work.batch).transposed();
-    const Interval keys = Tiling{visibility.rows, Tiles::kKeyTile}.span(work.tile);
-    const Tiling queries{visibility.columns, Tiles::kQueryTile};
-    const int first_head = work.head * params_.heads_per_item;
-    return {.batch = work.batch,
-            .first_head = first_head,
-            .key_head = first_head / problem.group_size(),
-            .first_key = keys.begin,
-            .query_tiles = queries.tiles_over(visibility.seen_by_any(keys)),
-            .visibility = visibility,
-            .scale = problem.scale(work.batch)};
-  }
+  static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
 
-  // The first queries go ahead of the keys, because a query stage is free a step earlier.
-  JAX_ATTN_DEVICE void feed(const BackwardPlan& plan) {
-    if (plan.query_tiles.empty()) return;
-    if constexpr (Tiles::kKeyStages == 1) {
-      Storage::KeyTile::prefetch(params_.key, plan.batch, plan.first_key, plan.key_head);
-      Storage::KeyTile::prefetch(params_.value, plan.batch, plan.first_key, plan.key_head);
-    }
+  // The first streamed tiles go ahead of the held ones, because their stage is free a step earlier.
+  JAX_ATTN_DEVICE void feed(const gpu::Plan& plan) {
+    if (plan.steps == 0) return;
+    if constexpr (Tiles::kHeldStages == 1) shared_.held[0].prefetch(params_.held, held_corner(plan));
+    const gpu::WorkList& list = params_.work.list;
+    const uint32_t first_item = item_;
 #pragma unroll 1
-    for (int head = 0; head < params_.heads_per_item; ++head) {
+    for (int head = plan.head; head < plan.head + list.heads_per_item; ++head) {
+      gpu::TileStream stream = list.stream<Tiles::kGeneral>(plan, shape_of<Tiles>(), head);
 #pragma unroll 1
-      for (int tile = plan.query_tiles.begin; tile < plan.query_tiles.end; ++tile) {
-        load_queries(plan, plan.first_head + head, tile);
-        if (head == 0 && tile == plan.query_tiles.begin) load_keys(plan);
+      for (int left = list.steps<Tiles::kGeneral>(plan, head, stream); left > 0; --left) {
+        const gpu::Step step = stream.take_first();
+        load_streamed(plan, head, step, stream.last_taken_from_front());
+        if (item_++ == first_item) load_held(plan);
       }
     }
   }
 
-  JAX_ATTN_DEVICE void load_keys(const BackwardPlan& plan) {
-    const int stage = shared_.key_pipeline.stage(key_item_);
-    ptx::Mbarrier& barrier =
-        shared_.key_pipeline.acquire_for_copy(key_item_++, 2 * Storage::KeyTile::kBytes);
-    shared_.key[stage].load(params_.key, plan.batch, plan.first_key, plan.key_head, barrier);
-    shared_.value[stage].load(params_.value, plan.batch, plan.first_key, plan.key_head, barrier);
+  JAX_ATTN_DEVICE Corner corner(const gpu::Plan& plan, Side side, int query_head, int row) const {
+    const Problem& problem = params_.problem;
+    const int head = side == Side::kKeys ? query_head / problem.group_size() : query_head;
+    return corner_of(problem, plan.sequence, side, head, row);
   }
 
-  JAX_ATTN_DEVICE void load_queries(const BackwardPlan& plan, int head, int tile) {
-    constexpr int kStatisticsBytes = sizeof(RowStatistics<Tiles::kQueryTile>);
-    const int first_query = Tiling{plan.visibility.columns, Tiles::kQueryTile}.start(tile);
-    const int64_t tile_index = params_.scratch.tile_index(params_.problem, plan.batch, head, tile);
-    const int stage = shared_.query_pipeline.stage(query_item_);
-    ptx::Mbarrier& barrier = shared_.query_pipeline.acquire_for_copy(
-        query_item_++, 2 * Storage::QueryTile::kBytes + kStatisticsBytes);
-    shared_.query[stage].load(params_.query, plan.batch, first_query, head, barrier);
-    shared_.d_out[stage].load(params_.d_out, plan.batch, first_query, head, barrier);
-    ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage]),
-                   params_.scratch.statistics + tile_index, kStatisticsBytes, barrier);
+  JAX_ATTN_DEVICE Corner held_corner(const gpu::Plan& plan) const {
+    return corner(plan, Tiles::kSide, plan.head, plan.first_row);
+  }
+
+  JAX_ATTN_DEVICE void load_held(const gpu::Plan& plan) {
+    const uint32_t item = held_item_++;
+    shared_.held_pipeline.acquire(item);
+    shared_.held[shared_.held_pipeline.stage(item)].load(
+        params_.held, held_corner(plan),
+        shared_.held_pipeline.publish_copies(item, sizeof(typename Storage::Held)));
+  }
+
+  JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step, int tile) {
+    constexpr int kStatisticsBytes = kHoldsKeys ? sizeof(TileStatistics<Tiles::kStreamed>) : 0;
+    const int index =
+        kHoldsKeys ? params_.scratch.first_index(params_.problem, plan.sequence, plan.place.sequence, head) + tile : 0;
+    const Corner source = corner(plan, other(Tiles::kSide), head, step.first);
+    const int stage = shared_.pipeline.stage(item_);
+    shared_.pipeline.acquire(item_);
+    shared_.steps[stage] = {step, head, index};
+    ptx::Mbarrier& barrier =
+        shared_.pipeline.publish_copies(item_, sizeof(typename Storage::Streamed) + kStatisticsBytes);
+    shared_.streamed[stage].load(params_.streamed, source, barrier);
+    if constexpr (kHoldsKeys) {
+      ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage]),
+                     params_.scratch.statistics + index, kStatisticsBytes, barrier);
+    }
   }
 
   const BackwardParams<Tiles>& params_;
   Storage& shared_;
-  uint32_t key_item_ = 0;
-  uint32_t query_item_ = 0;
+  uint32_t held_item_ = 0;
+  uint32_t item_ = 0;
 };
 
 }  // namespace jax_attn::sm90

@@ -1,11 +1,10 @@
 // How the backward pass divides a step between two warpgroups, and the scratch data that its
-// three kernels pass on.
+// kernels pass on.
 #pragma once
 
 #include <cstdint>
 
-#include "core/problem.h"
-#include "core/tiling.h"
+#include "core/slots.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/register_tile.h"
 
@@ -13,77 +12,92 @@ namespace jax_attn::sm90 {
 
 using BackwardRoles = Roles<2>;
 
-// Every product has keys or head channels for rows, and is cut so that each warpgroup gets 64 rows.
+// Every product has held positions or head channels for rows, and each warpgroup gets 64 of them.
 template <class Tiles>
 struct BackwardShape {
   static constexpr int kConsumers = BackwardRoles::kConsumers;
 
-  // A warpgroup has 64 keys of its own where their dK and dV fit its registers. Otherwise both
+  // A warpgroup has 64 rows of its own where their gradients fit its registers. Otherwise both
   // work on the same 64 keys, and each takes half of the scores and half of the channels.
-  static constexpr bool kSharedKeys = Tiles::kKeyTile == kWarpgroupRows;
-  static_assert(kSharedKeys || Tiles::kKeyTile == kConsumers * kWarpgroupRows);
-  static constexpr int kScoreColumns = Tiles::kQueryTile / (kSharedKeys ? kConsumers : 1);
-  static constexpr int kChannels = Tiles::kHeadSize / (kSharedKeys ? kConsumers : 1);
+  static constexpr bool kSharedRows = Tiles::kHeld == kWarpgroupRows;
+  static_assert(kSharedRows || Tiles::kHeld == kConsumers * kWarpgroupRows);
+  static constexpr int kSharers = kSharedRows ? kConsumers : 1;
+  static constexpr int kScoreColumns = Tiles::kStreamed / kSharers;
+  static constexpr int kChannels = Tiles::kHeadSize / kSharers;
+  static constexpr int kValueChannels = Tiles::kValueSize / kSharers;
 
-  // dQ is computed transposed, in parts of 64 channels. A single panel is halved by queries.
-  static constexpr bool kSharedPanel = Tiles::kHeadSize == kPanelColumns;
-  static constexpr int kParts = kSharedPanel ? 1 : Tiles::kHeadSize / kPanelColumns / kConsumers;
-  static constexpr int kPartQueries = Tiles::kQueryTile / (kSharedPanel ? kConsumers : 1);
-  using QueryGradientPart = Accumulator<kPartQueries>;
-
-  JAX_ATTN_DEVICE static int first_key(int consumer) {
-    return kSharedKeys ? 0 : consumer * kWarpgroupRows;
+  JAX_ATTN_DEVICE static int first_row(int consumer) {
+    return kSharedRows ? 0 : consumer * kWarpgroupRows;
   }
   JAX_ATTN_DEVICE static int first_score_column(int consumer) {
-    return kSharedKeys ? consumer * kScoreColumns : 0;
+    return kSharedRows ? consumer * kScoreColumns : 0;
   }
   JAX_ATTN_DEVICE static int first_channel(int consumer) {
-    return kSharedKeys ? consumer * kChannels : 0;
-  }
-  JAX_ATTN_DEVICE static int part_first_channel(int consumer, int part) {
-    return kSharedPanel ? 0 : (consumer * kParts + part) * kPanelColumns;
-  }
-  JAX_ATTN_DEVICE static int part_first_query(int consumer) {
-    return kSharedPanel ? consumer * kPartQueries : 0;
+    return kSharedRows ? consumer * kChannels : 0;
   }
 };
 
-// What the softmax's gradient needs of each query of a tile.
-template <int kQueries>
-struct alignas(16) RowStatistics {
-  float log2_normaliser[kQueries];
-  float delta[kQueries];  // sum(out * d_out) - d_lse
+// Where keys are held, dQ is computed transposed, a panel of 64 channels at a time. Each warpgroup
+// takes its share of whole panels, and half of the queries of a panel that is left over.
+template <int kHeadSize>
+inline constexpr int kQueryGradientParts = (kHeadSize / kPanelColumns + 1) / BackwardRoles::kConsumers;
+
+template <int kTileQueries, int kHeadSize, int kIndex>
+struct QueryGradientPart {
+  static constexpr int kConsumers = BackwardRoles::kConsumers;
+  static constexpr bool kIsHalf = kIndex == kHeadSize / kPanelColumns / kConsumers;
+  static constexpr int kQueries = kTileQueries / (kIsHalf ? kConsumers : 1);
+  static constexpr int kFirstVector = kIndex * Accumulator<kTileQueries>::kSize / 4;
+
+  Accumulator<kQueries> sums;
+
+  JAX_ATTN_DEVICE static int first_channel(int consumer) {
+    return (kIndex * kConsumers + (kIsHalf ? 0 : consumer)) * kPanelColumns;
+  }
+  JAX_ATTN_DEVICE static int first_query(int consumer) { return kIsHalf ? consumer * kQueries : 0; }
 };
 
 // A tile of dQ in fp32, in the order of the registers that hold it: every warp adds one contiguous
 // run, fully coalesced, and the epilogue kernel puts the elements in their places.
-template <class Tiles>
+template <int kQueries, int kHeadSize>
 struct QueryGradientTile {
-  using Shape = BackwardShape<Tiles>;
-  static constexpr int kVectors = Shape::QueryGradientPart::kSize / 4;
+  static constexpr int kThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
 
   struct WarpRun {
-    float4 vectors[Shape::kParts][kVectors][kWarpThreads];
+    float4 vectors[kQueries * kHeadSize / kThreads / 4][warp::kThreads];
   };
   WarpRun runs[BackwardRoles::kConsumerWarps];
 };
 
-template <class Tiles>
+// The RowStatistics of a tile of queries, aligned for a bulk copy.
+template <int kQueries>
+struct alignas(16) TileStatistics {
+  float normaliser[kQueries];
+  float delta[kQueries];
+};
+
+template <int kQueries, int kHeadSize>
 struct BackwardScratch {
-  // One entry for each live tile of Tiling{query length, query tile}, of each head.
-  RowStatistics<Tiles::kQueryTile>* statistics;
-  QueryGradientTile<Tiles>* query_gradient;
+  using GradientTile = QueryGradientTile<kQueries, kHeadSize>;
+
+  // One entry for each slot of queries that can be live, of each head.
+  TileStatistics<kQueries>* statistics;
+  GradientTile* query_gradient;  // null in a reproducible call
+  int slots;
 
   // dK and dV in fp32, where several blocks add to one key head; null otherwise.
   float* key_gradient;
   float* value_gradient;
 
-  int* claimed;
-  int tiles_per_head;
-
-  JAX_ATTN_DEVICE int64_t tile_index(const Problem& problem, int batch, int head, int tile) const {
-    return (int64_t{batch} * problem.query_heads + head) * tiles_per_head + tile;
+  // Of a sequence's first tile. The launch checks that all indices fit an int.
+  JAX_ATTN_DEVICE int first_index(const Problem& problem, const Sequence& sequence,
+                                  int sequence_index, int head) const {
+    return (sequence.batch * problem.query_heads + head) * slots +
+           TileSlots{problem, Side::kQueries, kQueries}.first_of(sequence.queries.begin, sequence_index);
   }
 };
+
+template <class Tiles>
+using ScratchFor = BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize>;
 
 }  // namespace jax_attn::sm90

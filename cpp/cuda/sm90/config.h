@@ -1,7 +1,9 @@
 // Tile sizes of the Hopper kernels. docs/architecture.md explains the loops that they shape.
 #pragma once
 
+#include "core/sequence.h"
 #include "cuda/sm90/warpgroup.h"
+#include "gpu/work_list.h"
 
 namespace jax_attn::sm90 {
 
@@ -19,55 +21,111 @@ struct Roles {
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
 };
 
-// Forward tiles. A consumer takes 64 of the queries.
+// What all tiles have unless they say otherwise.
+template <int kHeadSizeT, int kValueSizeT = kHeadSizeT>
+struct Heads {
+  static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
+  static constexpr Side kSide = Side::kQueries;  // that is held
+  static constexpr bool kGeneral = false;
+};
+
+// The same tiles with segment ids, a mask, a bias, a soft cap and dropout, each behind a branch.
+template <class Tiles>
+struct General : Tiles {
+  static constexpr bool kGeneral = true;
+};
+
+template <class Tiles>
+JAX_ATTN_INLINE constexpr gpu::TileShape shape_of() {
+  return {Tiles::kSide, Tiles::kHeld, Tiles::kStreamed};
+}
+
+// Forward tiles. A consumer holds 64 of the queries.
 
 // At this head size the exponentials take as long as the products, so a third consumer pays.
-struct Forward64 {
-  static constexpr int kHeadSize = 64, kQueryTile = 192, kKeyTile = 128;
-  static constexpr int kStages = 3, kQueryStages = 2;
+struct Forward64 : Heads<64> {
+  static constexpr int kHeld = 192, kStreamed = 128, kStages = 3, kHeldStages = 2;
   static constexpr bool kQueryInRegisters = false;
 };
 
 // For sequences that would leave much of a 192-row tile empty.
-struct Forward64Short {
-  static constexpr int kHeadSize = 64, kQueryTile = 128, kKeyTile = 128;
-  static constexpr int kStages = 4, kQueryStages = 2;
+struct Forward64Short : Heads<64> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 4, kHeldStages = 2;
   static constexpr bool kQueryInRegisters = false;
   static constexpr float kCostPerRow = 1.14f;  // measured, against Forward64
 };
 
 // Queries in registers spare a fifth of the traffic in shared memory, and so some power.
-struct Forward128 {
-  static constexpr int kHeadSize = 128, kQueryTile = 128, kKeyTile = 128;
-  static constexpr int kStages = 3, kQueryStages = 1;
+struct Forward128 : Heads<128> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
   static constexpr bool kQueryInRegisters = true;
 };
 
+template <>
+struct General<Forward128> : Forward128 {
+  static constexpr bool kGeneral = true, kQueryInRegisters = false;
+};
+
+struct Forward192 : Heads<192, 128> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 2, kHeldStages = 1;
+  static constexpr bool kQueryInRegisters = false;
+};
+
 // The widest key tile that fits twice.
-struct Forward256 {
-  static constexpr int kHeadSize = 256, kQueryTile = 128, kKeyTile = 80;
-  static constexpr int kStages = 2, kQueryStages = 1;
+struct Forward256 : Heads<256> {
+  static constexpr int kHeld = 128, kStreamed = 80, kStages = 2, kHeldStages = 1;
   static constexpr bool kQueryInRegisters = false;
 };
 
 // Backward tiles. The registers bound them: dK and dV stay there, beside two tiles of scores.
 
-struct Backward64 {
-  static constexpr int kHeadSize = 64, kQueryTile = 128, kKeyTile = 128;
-  static constexpr int kStages = 2, kKeyStages = 2;
+template <int kHeadSize, int kValueSize = kHeadSize>
+struct AllGradients : Heads<kHeadSize, kValueSize> {
+  static constexpr Side kSide = Side::kKeys;
+  static constexpr bool kOneSided = false;
+  static constexpr bool kOneScoreTile = false;
+};
+
+struct Backward64 : AllGradients<64> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 2, kHeldStages = 2;
   static constexpr bool kPreloadStatistics = false;
 };
 
-struct Backward128 {
-  static constexpr int kHeadSize = 128, kQueryTile = 64, kKeyTile = 128;
-  static constexpr int kStages = 4, kKeyStages = 1;
+template <>
+struct General<Backward64> : Backward64 {
+  static constexpr bool kGeneral = true;
+  static constexpr int kStreamed = 96, kStages = 3;
+};
+
+struct Backward128 : AllGradients<128> {
+  static constexpr int kHeld = 128, kStreamed = 64, kStages = 4, kHeldStages = 1;
   static constexpr bool kPreloadStatistics = true;
 };
 
-struct Backward256 {
-  static constexpr int kHeadSize = 256, kQueryTile = 64, kKeyTile = 64;
-  static constexpr int kStages = 2, kKeyStages = 1;
+// The gradients leave room for only one tile of scores, so dS is made from the rounded P.
+struct Backward192 : AllGradients<192, 128> {
+  static constexpr bool kOneScoreTile = true;
+  static constexpr int kHeld = 128, kStreamed = 64, kStages = 2, kHeldStages = 1;
+  static constexpr bool kPreloadStatistics = false;
+};
+
+struct Backward256 : AllGradients<256> {
+  static constexpr int kHeld = 64, kStreamed = 64, kStages = 2, kHeldStages = 1;
   static constexpr bool kPreloadStatistics = true;
+};
+
+// A reproducible backward pass is two kernels that each give only the held side's gradients.
+
+template <class Tiles>
+struct KeyGradients : Tiles {
+  static constexpr bool kOneSided = true;
+};
+
+template <int kHeadSize>
+struct QueryGradient : Heads<kHeadSize> {
+  static constexpr int kHeld = 128, kStreamed = 96;
+  static constexpr int kStages = 3, kHeldStages = kHeadSize == 64 ? 2 : 1;
+  static constexpr bool kOneSided = true;
 };
 
 }  // namespace jax_attn::sm90

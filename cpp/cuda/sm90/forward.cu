@@ -1,4 +1,5 @@
 // The Hopper forward kernel, its choice of tiles and its launch.
+#include "cuda/passes/planning.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/forward_consumer.h"
 #include "cuda/sm90/forward_producer.h"
@@ -15,60 +16,54 @@ __global__ void __launch_bounds__(ForwardRoles<Tiles>::kThreads, 1)
 
 namespace {
 
-int64_t count_items(const Problem& problem, int query_tile) {
-  return int64_t{problem.batch} * problem.query_heads * ceil_div(problem.queries, query_tile);
-}
-
-// A section is as many heads as keep their keys and values in L2.
-Schedule make_schedule(const Problem& problem, int query_tile, const cuda::Device& device) {
-  cuda::checked_work_count(count_items(problem, query_tile));
-  const int64_t head_bytes =
-      int64_t{problem.keys} * (problem.head_size + problem.value_head_size) * kElementBytes;
-  const int64_t key_heads = greater<int64_t>(section_bytes(device) / head_bytes, 1);
-  return Schedule::make(problem.batch, problem.query_heads, ceil_div(problem.queries, query_tile),
-                        key_heads * problem.group_size(),
-                        last_rows_see_more(problem.static_visibility(), true));
-}
-
 template <class Element, class Tiles>
 void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
-  const Schedule schedule = make_schedule(problem, Tiles::kQueryTile, context.device);
-  const cuda::Grid grid = persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(
-      schedule, context.device);
-  int* claimed = nullptr;
-  if (schedule.size() > grid.blocks) {
-    claimed = context.workspace.take<int>(1);
-    cuda::fill_with_zeros(claimed, sizeof(int), context.stream);
-  }
-  const ForwardParams params{
-      .query = cuda::make_tensor_map(buffers.query, problem.query_layout(), Tiles::kQueryTile),
-      .key = cuda::make_tensor_map(buffers.key, problem.key_layout(), Tiles::kKeyTile),
-      .value = cuda::make_tensor_map(buffers.value, problem.value_layout(), Tiles::kKeyTile),
-      .problem = problem,
-      .work = {schedule, claimed},
-      .out = buffers.out,
-      .lse = buffers.lse};
-  cuda::launch("the sm90 forward kernel", forward_kernel<Element, Tiles>, grid, context.stream,
-               params);
+  const int token_bytes = (problem.head_size + problem.value_head_size) * kElementBytes;
+  const WorkSource work = share_out(cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes}, context), context);
+  const auto map = [&](const void* data, Layout layout, int rows) {
+    return cuda::make_tensor_map(data, layout, rows, problem.is_packed());
+  };
+  const ForwardParams params{.query = map(buffers.query, problem.query_layout(), Tiles::kHeld),
+                             .key = map(buffers.key, problem.key_layout(), Tiles::kStreamed),
+                             .value = map(buffers.value, problem.value_layout(), Tiles::kStreamed),
+                             .problem = problem,
+                             .buffers = buffers,
+                             .work = work};
+  cuda::launch("the sm90 forward kernel", forward_kernel<Element, Tiles>,
+               persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(work, context.device),
+               context.stream, params);
 }
 
 // The rows, real or not, that the busiest multiprocessor computes.
 int64_t rows_in_series(const Problem& problem, int query_tile, const cuda::Device& device) {
-  return ceil_div<int64_t>(count_items(problem, query_tile), device.multiprocessors) * query_tile;
+  const int64_t items = int64_t{problem.batch} * problem.query_heads *
+                        TileSlots{problem, Side::kQueries, query_tile}.live_count();
+  return ceil_div<int64_t>(items, device.multiprocessors) * query_tile;
 }
 
 bool suits_short_tiles(const Problem& problem, const cuda::Device& device) {
-  return rows_in_series(problem, Forward64Short::kQueryTile, device) * Forward64Short::kCostPerRow <
-         rows_in_series(problem, Forward64::kQueryTile, device);
+  return rows_in_series(problem, Forward64Short::kHeld, device) * Forward64Short::kCostPerRow <
+         rows_in_series(problem, Forward64::kHeld, device);
+}
+
+template <class Element, class Tiles>
+auto with_features(const Problem& problem) {
+  return problem.acts_on_single_scores() ? &launch<Element, General<Tiles>> : &launch<Element, Tiles>;
 }
 
 // A head smaller than its tile is filled with zeros as TMA loads it.
 template <class Element>
 auto choose_launcher(const Problem& problem, const cuda::Device& device) {
-  if (problem.widest_head() > Forward128::kHeadSize) return &launch<Element, Forward256>;
-  if (problem.widest_head() > Forward64::kHeadSize) return &launch<Element, Forward128>;
-  if (suits_short_tiles(problem, device)) return &launch<Element, Forward64Short>;
-  return &launch<Element, Forward64>;
+  if (fits<Forward64>(problem)) {
+    // A third consumer leaves too few registers for the features.
+    if (problem.acts_on_single_scores() || suits_short_tiles(problem, device)) {
+      return with_features<Element, Forward64Short>(problem);
+    }
+    return &launch<Element, Forward64>;
+  }
+  if (fits<Forward128>(problem)) return with_features<Element, Forward128>(problem);
+  if (fits<Forward192>(problem)) return with_features<Element, Forward192>(problem);
+  return with_features<Element, Forward256>(problem);
 }
 
 }  // namespace

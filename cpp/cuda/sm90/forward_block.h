@@ -3,9 +3,7 @@
 
 #include <cuda.h>
 
-#include "core/problem.h"
-#include "core/softmax.h"
-#include "core/tiling.h"
+#include "core/buffers.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
@@ -18,35 +16,25 @@ struct ForwardParams {
   CUtensorMap key;
   CUtensorMap value;
   Problem problem;
+  ForwardBuffers buffers;
   WorkSource work;
-  void* out;
-  float* lse;
-};
-
-// One tile of queries of one head, and the keys that it visits.
-struct ForwardPlan {
-  int batch;
-  int head;
-  int first_query;
-  TileWalk keys;
-  Visibility visibility;
-  LogitScale scale;
 };
 
 template <class Tiles>
-using ForwardRoles = Roles<Tiles::kQueryTile / kWarpgroupRows>;
+using ForwardRoles = Roles<Tiles::kHeld / kWarpgroupRows>;
 
 template <class Element, class Tiles>
 struct ForwardStorage {
-  SharedTile<Element, Tiles::kQueryTile, Tiles::kHeadSize> query[Tiles::kQueryStages];
-  SharedTile<Element, Tiles::kKeyTile, Tiles::kHeadSize> key[Tiles::kStages];
-  SharedTile<Element, Tiles::kKeyTile, Tiles::kHeadSize> value[Tiles::kStages];
+  SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize> query[Tiles::kHeldStages];
+  SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize> key[Tiles::kStages];
+  SharedTile<Element, Tiles::kStreamed, Tiles::kValueSize> value[Tiles::kStages];
+  gpu::Step steps[Tiles::kStages];  // where each tile of keys lies
 
   // Keys and values have separate pipelines, as a key tile is free a whole step before its values.
-  Pipeline<Tiles::kQueryStages> query_pipeline;
+  Pipeline<Tiles::kHeldStages> query_pipeline;
   Pipeline<Tiles::kStages> key_pipeline;
   Pipeline<Tiles::kStages> value_pipeline;
-  WorkQueue<ForwardPlan> queue;
+  WorkQueue queue;
 
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = ForwardRoles<Tiles>::kConsumerWarps;

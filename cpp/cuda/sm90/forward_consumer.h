@@ -4,10 +4,11 @@
 #include <cstdint>
 
 #include "cuda/sm90/forward_block.h"
-#include "cuda/sm90/global_rows.h"
 #include "cuda/sm90/matmul.h"
-#include "cuda/sm90/online_softmax.h"
 #include "cuda/sm90/turns.h"
+#include "cuda/warp/forward_result.h"
+#include "cuda/warp/logits.h"
+#include "cuda/warp/online_softmax.h"
 
 namespace jax_attn::sm90 {
 
@@ -21,30 +22,28 @@ class ForwardConsumer {
 
   JAX_ATTN_DEVICE void run() {
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
-      const ForwardPlan& plan = shared_.queue[item];
-      Softmax softmax(plan.scale.magnitude);
+      const gpu::Plan& plan = shared_.queue[item];
+      const auto scale = LogitScale::from(warp::remaining_scale<kGeneral>(params_.problem, plan.scale));
+      Softmax softmax(scale.magnitude);
       out_.clear();
-      if (ptx::uniform(plan.keys.steps) > 0) attend(plan, softmax);
-      store_result(plan, softmax);
+      if (ptx::uniform(plan.steps) > 0) attend(plan, scale, softmax);
+      warp::store_forward_result<Element>(params_.problem, params_.buffers, plan, first_query(plan),
+                                          softmax, out_);
       shared_.queue.pop(item);
     }
   }
 
  private:
-  using Softmax = OnlineSoftmax<Element, Tiles::kKeyTile>;
-  using Scores = typename Softmax::Scores;
+  static constexpr bool kGeneral = Tiles::kGeneral;
+  using Scores = Accumulator<Tiles::kStreamed>;
+  using Softmax = warp::OnlineSoftmax<Element, Scores, kGeneral>;
 
   // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
   // weights times its values. Its softmax then runs beside the products of the others.
-  JAX_ATTN_DEVICE void attend(const ForwardPlan& plan, Softmax& softmax) {
-    const TileWalk keys{ptx::uniform(plan.keys.end), ptx::uniform(plan.keys.steps)};
-    const Interval unmasked = unmasked_keys(plan);
-    const auto after_scores = [&](Scores& scores, int step) {
-      shared_.key_pipeline.release(key_item_++);
-      if (!Tiles::kQueryInRegisters && step == keys.steps - 1) release_queries();
-      const Interval span = keys.span(step, Tiles::kKeyTile);
-      if (!unmasked.contains(span)) apply_sign_and_mask(scores, plan, span.begin);
-    };
+  JAX_ATTN_DEVICE void attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
+    const int steps = ptx::uniform(plan.steps);
+    const Interval unmasked = warp::plainly_seen_keys(
+        plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows), scale);
 
     acquire_queries();
     Scores first_scores;
@@ -52,40 +51,57 @@ class ForwardConsumer {
     turns_.take();
     start_scores(first_scores);
     turns_.pass();
-    finish_products<0>(first_scores);
-    after_scores(first_scores, 0);
+    warp::ElementBits kept = finish_scores<0>(first_scores, plan, unmasked, steps == 1);
     softmax.absorb_first(first_scores, weights_);
+    drop_weights(kept);
 
 #pragma unroll 1
-    for (int step = 1; step < keys.steps; ++step) {
+    for (int step = 1; step < steps; ++step) {
       Scores scores;
       shared_.key_pipeline.wait(key_item_);
       turns_.take();
       start_scores(scores);
       start_values();
       turns_.pass();
-      finish_products<1>(scores);
-      after_scores(scores, step);
+      kept = finish_scores<1>(scores, plan, unmasked, step == steps - 1);
       finish_values();
       softmax.absorb(scores, weights_, out_);
+      drop_weights(kept);
     }
     start_values();
     finish_values();
   }
 
-  // Rows past the query length are zeroed in the end, so they need no mask. A scale that is not
-  // positive is rare, and is served by sending every tile down the masked path.
-  JAX_ATTN_DEVICE Interval unmasked_keys(const ForwardPlan& plan) const {
-    const Interval rows = Interval::of_size(plan.first_query + first_row_, kWarpgroupRows);
-    const Interval keys = plan.visibility.seen_by_all(rows.intersect(plan.visibility.live_rows()));
-    if (ptx::any_lane(plan.scale.sign != 1.0f)) return {};
-    return {ptx::uniform(keys.begin), ptx::uniform(keys.end)};
+  // Caps, biases and masks them, all beside the warpgroup's own products. Returns what dropout keeps.
+  template <int kStillRunning>
+  JAX_ATTN_DEVICE warp::ElementBits finish_scores(Scores& scores, const gpu::Plan& plan,
+                                                  Interval unmasked, bool is_last) {
+    const gpu::Step step = shared_.steps[shared_.key_pipeline.stage(key_item_)];
+    const int first_key = ptx::uniform(step.first);
+    const warp::ScoreTile<Scores, Side::kQueries> tile{params_.problem, plan.sequence, plan.head,
+                                                       first_query(plan), first_key};
+    const bool crosses_band = !unmasked.contains(Interval::of_size(first_key, Tiles::kStreamed));
+    warp::Pattern pattern;
+    if constexpr (kGeneral) pattern = tile.template pattern<true>(crosses_band, ptx::uniform(step.partial));
+
+    finish_products<kStillRunning>(scores);
+    shared_.key_pipeline.release(key_item_++);
+    if (!Tiles::kQueryInRegisters && is_last) release_queries();
+    if constexpr (kGeneral) {
+      warp::shape_scores<true>(scores, tile, pattern, plan.scale);
+    } else if (crosses_band) {
+      warp::shape_scores<false>(scores, tile, tile.template pattern<false>(true, false), plan.scale);
+    }
+    return pattern.kept;
   }
 
-  JAX_ATTN_DEVICE void apply_sign_and_mask(Scores& scores, const ForwardPlan& plan,
-                                           int first_key) const {
-    if (ptx::any_lane(plan.scale.sign != 1.0f)) scores.scale(plan.scale.sign);
-    mask(scores, plan.visibility, plan.first_query + first_row_, first_key, -kInfinity);
+  JAX_ATTN_DEVICE void drop_weights(warp::ElementBits kept) {
+    if (kGeneral && params_.problem.dropout) weights_.keep_only(kept);
+  }
+
+  // Of this warp.
+  JAX_ATTN_DEVICE int first_query(const gpu::Plan& plan) const {
+    return plan.first_row + first_row_ + warp_first_row();
   }
 
   JAX_ATTN_DEVICE const auto& query_tile() const {
@@ -95,7 +111,7 @@ class ForwardConsumer {
   JAX_ATTN_DEVICE void acquire_queries() {
     shared_.query_pipeline.wait(query_item_);
     if constexpr (Tiles::kQueryInRegisters) {
-      query_.load(query_tile(), first_row_);
+      load(query_, query_tile(), first_row_);
       release_queries();
     }
   }
@@ -115,37 +131,12 @@ class ForwardConsumer {
   JAX_ATTN_DEVICE void start_values() {
     const auto values = shared_.value[shared_.value_pipeline.stage(value_item_)].columns();
     shared_.value_pipeline.wait(value_item_);
-    start_product<Into::kAccumulate, Tiles::kKeyTile>(out_, weights_, values);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(out_, weights_, values);
   }
 
   JAX_ATTN_DEVICE void finish_values() {
     finish_products<0>(out_);
     shared_.value_pipeline.release(value_item_++);
-  }
-
-  JAX_ATTN_DEVICE void store_result(const ForwardPlan& plan, const Softmax& softmax) {
-    const Problem& problem = params_.problem;
-    const int first_query = plan.first_query + first_row_;
-    float lse[kThreadRows];
-    softmax.finish(out_, lse);
-
-    // Rows past the query length were computed from whatever the padding holds.
-    const int live_rows = plan.visibility.rows - first_query;
-    if (ptx::any_lane(live_rows < kWarpgroupRows)) {
-      out_.for_each([&](float& value, int row, int) {
-        if (tile_row(row) >= live_rows) value = 0.0f, lse[row] = -kInfinity;
-      });
-    }
-    store(GlobalRows<Element>{static_cast<Element*>(params_.out), problem.out_layout(), plan.batch,
-                              plan.head, first_query},
-          out_);
-
-    const int row = lane_in_quad();
-    const int query = first_query + tile_row(row);
-    if (row < kThreadRows && query >= 0) {
-      ptx::store_global(params_.lse + problem.lse_offset(plan.batch, plan.head, query),
-                        row == 0 ? lse[0] : lse[1]);
-    }
   }
 
   const ForwardParams& params_;
@@ -157,9 +148,9 @@ class ForwardConsumer {
   uint32_t key_item_ = 0;
   uint32_t value_item_ = 0;
 
-  RegisterOperand<Element, Tiles::kHeadSize> query_;  // unused unless kQueryInRegisters
+  Operand<Element, Tiles::kHeadSize> query_;  // unused unless kQueryInRegisters
   typename Softmax::Weights weights_;
-  Accumulator<Tiles::kHeadSize> out_;
+  Accumulator<Tiles::kValueSize> out_;
 };
 
 }  // namespace jax_attn::sm90

@@ -29,14 +29,14 @@ JAX_ATTN_DEVICE void start_product(Accumulator<kColumns>& result,
 // The same with `a` in registers, which must not change until the product has finished.
 template <Into kInto, int kDepth, int kColumns, class Element, bool kTransposeB, int kPanelB>
 JAX_ATTN_DEVICE void start_product(Accumulator<kColumns>& result,
-                                   RegisterOperand<Element, kDepth>& a,
+                                   Operand<Element, kDepth>& a,
                                    SharedOperand<Element, kTransposeB, kPanelB> b) {
   if constexpr (kInto == Into::kAccumulate) result.pin();
   a.pin();
   ptx::wgmma_fence();
 #pragma unroll
   for (int depth = 0; depth < kDepth; depth += kStepDepth) {
-    ptx::wgmma<Element, kTransposeB>(result.values, a.pairs[depth / kStepDepth],
+    ptx::wgmma<Element, kTransposeB>(result.values, a.registers[depth / kStepDepth],
                                      b.descriptor(depth), kInto == Into::kAccumulate || depth > 0);
   }
   ptx::wgmma_commit();

@@ -35,9 +35,8 @@ class Pipeline {
   // Producer: hands over an item that it wrote itself.
   JAX_ATTN_DEVICE void publish(uint32_t item) { ptx::mbarrier_arrive(full_[stage(item)]); }
 
-  // Producer: acquires the stage, and returns the barrier on which `bytes` of copies must land.
-  JAX_ATTN_DEVICE ptx::Mbarrier& acquire_for_copy(uint32_t item, int bytes) {
-    acquire(item);
+  // Producer: hands over an item once `bytes` of copies have landed on the barrier that it returns.
+  JAX_ATTN_DEVICE ptx::Mbarrier& publish_copies(uint32_t item, int bytes) {
     ptx::mbarrier_arrive_expecting(full_[stage(item)], bytes);
     return full_[stage(item)];
   }

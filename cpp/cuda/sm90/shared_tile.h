@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
+#include "core/problem.h"
 #include "cuda/ptx/tma.h"
 #include "cuda/sm90/warpgroup.h"
+#include "cuda/warp/chunks.h"
 
 namespace jax_attn::sm90 {
 
@@ -13,7 +15,7 @@ namespace jax_attn::sm90 {
 inline constexpr int kElementBytes = 2;
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = kPanelColumns * kElementBytes;
-inline constexpr int kChunkBytes = 16;
+inline constexpr int kChunkBytes = warp::kChunkBytes;
 inline constexpr int kChunkColumns = kChunkBytes / kElementBytes;
 inline constexpr int kSwizzleRows = 8;
 inline constexpr int kSwizzleBytes = kSwizzleRows * kPanelRowBytes;
@@ -37,6 +39,18 @@ struct SharedOperand {
   }
 };
 
+// Where a tile begins, in the coordinates of cuda::make_tensor_map.
+struct Corner {
+  int sequence;
+  int head;
+  int row;
+};
+
+JAX_ATTN_DEVICE Corner corner_of(const Problem& problem, const Sequence& sequence, Side side, int head, int row = 0) {
+  const int first_token = sequence.batch * uint32_t(problem.length(side)) + sequence.extent(side).begin;
+  return {problem.is_packed() ? first_token : sequence.batch, head, row};
+}
+
 template <class Element, int kRows, int kColumns>
 class alignas(kSwizzleBytes) SharedTile {
   static_assert(sizeof(Element) == kElementBytes, "tiles hold 16-bit elements");
@@ -49,21 +63,19 @@ class alignas(kSwizzleBytes) SharedTile {
  public:
   static constexpr int kBytes = kPanels * kPanelBytes;
 
-  // Starts the copy of positions [first_row, first_row + kRows) of one head.
-  JAX_ATTN_DEVICE void load(const CUtensorMap& map, int batch, int first_row, int head,
-                            ptx::Mbarrier& barrier) {
+  // Starts the copy of kRows positions of one head.
+  JAX_ATTN_DEVICE void load(const CUtensorMap& map, Corner corner, ptx::Mbarrier& barrier) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, head, first_row,
-                    batch, barrier);
+      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, corner.head, corner.row, corner.sequence, barrier);
     }
   }
 
   // Starts them on their way to L2, while the tile is still in use.
-  JAX_ATTN_DEVICE static void prefetch(const CUtensorMap& map, int batch, int first_row, int head) {
+  JAX_ATTN_DEVICE static void prefetch(const CUtensorMap& map, Corner corner) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_prefetch(map, panel * kPanelColumns, head, first_row, batch);
+      ptx::tma_prefetch(map, panel * kPanelColumns, corner.head, corner.row, corner.sequence);
     }
   }
 

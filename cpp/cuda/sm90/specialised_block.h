@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "cuda/launch_context.h"
 #include "cuda/ptx/memory.h"
-#include "cuda/runtime.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/warpgroup.h"
 #include "cuda/sm90/work_queue.h"
@@ -26,21 +26,30 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     ptx::shrink_registers<BlockRoles::kProducerRegisters>();
-    if (warp_index() == 0 && ptx::elect_one()) Producer(params, shared).run();
+    if (warp::index() == 0 && ptx::elect_one()) Producer(params, shared).run();
   } else {
     ptx::grow_registers<BlockRoles::kConsumerRegisters>();
     Consumer(params, shared, warpgroup - 1).run();
   }
 }
 
-// What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
-// both read, and the streams that pass through once need room too.
-inline int64_t section_bytes(const cuda::Device& device) { return device.l2_bytes / 4; }
+// With a count of claimed work, if the blocks need one.
+inline WorkSource share_out(const gpu::WorkList& list, cuda::LaunchContext& context) {
+  if (list.schedule.size() <= context.device.multiprocessors) return {list, nullptr};
+  int* const claimed = context.workspace.take<int>(1);
+  cuda::fill_with_zeros(claimed, sizeof(int), context.stream);
+  return {list, claimed};
+}
 
 // One block a multiprocessor, or fewer if there is less work.
 template <class BlockRoles, class Storage>
-cuda::Grid persistent_grid(const Schedule& schedule, const cuda::Device& device) {
-  return {lesser(schedule.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
+cuda::Grid persistent_grid(const WorkSource& work, const cuda::Device& device) {
+  return {lesser(work.list.schedule.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
+}
+
+template <class Tiles>
+bool fits(const Problem& problem) {
+  return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize;
 }
 
 }  // namespace jax_attn::sm90

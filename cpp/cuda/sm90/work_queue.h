@@ -3,15 +3,16 @@
 
 #include <cstdint>
 
-#include "core/schedule.h"
 #include "cuda/ptx/memory.h"
+#include "cuda/sm90/config.h"
 #include "cuda/sm90/pipeline.h"
+#include "gpu/work_list.h"
 
 namespace jax_attn::sm90 {
 
-// A block starts with the item of its own index, and takes the others in the schedule's order.
+// A block starts with the item of its own index, and takes the others in the list's order.
 struct WorkSource {
-  Schedule schedule;
+  gpu::WorkList list;
   int* claimed;  // zero at launch; null when every item has a block of its own
 
   JAX_ATTN_DEVICE int first() const { return ptx::block_index(); }
@@ -20,31 +21,34 @@ struct WorkSource {
   }
 };
 
-// Consumers read a plan where it lies until they pop it, which spares their registers.
-template <class Plan>
+// Both sides read a plan where it lies until it is popped, which spares their registers.
 class WorkQueue {
  public:
   JAX_ATTN_DEVICE void initialise(int consumer_warps) { pipeline_.initialise(consumer_warps); }
 
-  JAX_ATTN_DEVICE void push(uint32_t item, const Plan& plan) {
-    pipeline_.acquire(item);
-    slots_[pipeline_.stage(item)] = {plan, false};
+  // Producer: passes on all the work that it can claim, and calls `feed(plan)` after each item.
+  template <class Tiles, class Feed>
+  JAX_ATTN_DEVICE void fill(const Problem& problem, const WorkSource& work, Feed feed) {
+    uint32_t item = 0;
+    for (int index = work.first(); index < work.list.schedule.size(); index = work.claim_next()) {
+      Slot& slot = acquire(item);
+      slot.plan = work.list.plan<Tiles::kGeneral>(problem, shape_of<Tiles>(), index);
+      if (!slot.plan.exists(Tiles::kSide)) continue;
+      slot.closed = false;
+      pipeline_.publish(item++);
+      feed(slot.plan);
+    }
+    acquire(item).closed = true;
     pipeline_.publish(item);
   }
 
-  JAX_ATTN_DEVICE void close(uint32_t item) {
-    pipeline_.acquire(item);
-    slots_[pipeline_.stage(item)].closed = true;
-    pipeline_.publish(item);
-  }
-
-  // Waits for the item, and says whether it is work or the end of the queue.
+  // Consumer: waits for the item, and says whether it is work or the end of the queue.
   JAX_ATTN_DEVICE bool has(uint32_t item) {
     pipeline_.wait(item);
     return !ptx::uniform(slots_[pipeline_.stage(item)].closed);
   }
 
-  JAX_ATTN_DEVICE const Plan& operator[](uint32_t item) const {
+  JAX_ATTN_DEVICE const gpu::Plan& operator[](uint32_t item) const {
     return slots_[pipeline_.stage(item)].plan;
   }
 
@@ -53,10 +57,15 @@ class WorkQueue {
  private:
   static constexpr int kSlots = 4;
 
-  struct Slot {
-    Plan plan;
+  struct alignas(16) Slot {
+    gpu::Plan plan;
     int closed;
   };
+
+  JAX_ATTN_DEVICE Slot& acquire(uint32_t item) {
+    pipeline_.acquire(item);
+    return slots_[pipeline_.stage(item)];
+  }
 
   Pipeline<kSlots> pipeline_;
   Slot slots_[kSlots];

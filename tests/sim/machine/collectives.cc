@@ -55,6 +55,10 @@ uint32_t shuffle_xor(uint32_t bits, int lane_mask) {
   return gather("shfl.bfly", bits)[(this_thread().lane() ^ lane_mask) % kLanes][0];
 }
 
+uint32_t shuffle(uint32_t bits, int source_lane) {
+  return gather("shfl.idx", bits)[source_lane % kLanes][0];
+}
+
 void set_registers(int count, bool grow) {
   Block& block = this_block();
   Warp& warp = this_warp();
@@ -77,7 +81,7 @@ namespace jax_attn::ptx {
 
 using namespace sim;
 
-int thread_index() { return this_thread().index; }
+uint32_t thread_index() { return this_thread().index; }
 int block_index() { return this_block().index; }
 int block_count() { return running.blocks; }
 
@@ -92,6 +96,13 @@ int uniform(int value) {
 bool any_lane(bool predicate) {
   const auto& votes = gather("vote.any", predicate);
   return std::any_of(std::begin(votes), std::end(votes), [](const auto& vote) { return vote[0]; });
+}
+
+uint32_t ballot(bool predicate) {
+  const auto& votes = gather("vote.ballot", predicate);
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= votes[lane][0] << lane;
+  return bits;
 }
 
 bool elect_one() {

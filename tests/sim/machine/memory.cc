@@ -75,7 +75,7 @@ auto& post_row(const char* instruction, uint32_t address, bool is_write) {
   return slots;
 }
 
-uint16_t* row_of(const uint32_t (&slots)[kLanes][5], int matrix, int row) {
+uint16_t* row_of(const CollectiveSlots& slots, int matrix, int row) {
   std::byte* const shared = this_block().shared.data();
   return reinterpret_cast<uint16_t*>(shared + slots[matrix * kMatrixRows + row][kMatrices]);
 }
@@ -162,6 +162,25 @@ void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
     }
   });
   std::copy_n(slots[this_thread().lane()], kMatrices, pairs);
+}
+
+void load_matrices_transposed(uint32_t (&pairs)[4], uint32_t address) {
+  auto& slots = post_row("ldmatrix.trans", address, false);
+  converge("ldmatrix.trans", [&] {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const auto [row, column] = element_of(lane, 0);
+      for (int matrix = 0; matrix < kMatrices; ++matrix) {
+        slots[lane][matrix] = row_of(slots, matrix, column)[row] | row_of(slots, matrix, column + 1)[row] << 16;
+      }
+    }
+  });
+  std::copy_n(slots[this_thread().lane()], kMatrices, pairs);
+}
+
+void load_shared_words(uint32_t (&words)[4], uint32_t address) {
+  const uint32_t offset = shared_offset("a read", address, sizeof words, sizeof words);
+  touch_shared("a read", offset, sizeof words, false);
+  std::memcpy(words, this_block().shared.data() + offset, sizeof words);
 }
 
 void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {

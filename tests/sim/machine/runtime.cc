@@ -64,7 +64,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 namespace jax_attn::sim {
 
 cudaError_t allow_shared_bytes(void (*kernel)(), int bytes) {
-  if (bytes < 0 || bytes > int{kMaxSharedBytes}) {
+  // Of the portable family's GPUs, the simulator is always the smallest.
+  const int most = device.settings.compute_capability == 90 ? kMaxSharedBytes : 99 * 1024;
+  if (bytes < 0 || bytes > most) {
     return failure(cudaErrorInvalidValue, text("no block has ", bytes, " bytes of shared memory"));
   }
   allowed_shared_bytes[kernel] = bytes;

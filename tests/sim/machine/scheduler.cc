@@ -34,6 +34,7 @@ Fiber& pooled_fiber(size_t index) {
     if (thread.products_issued != this_warp().products_retired) {
       fail("the thread exits while a wgmma is unfinished; a wait is missing");
     }
+    if (!thread.copies.empty()) fail("the thread exits with a copy in flight; a wait is missing");
     thread.exited = true;
     --this_block().live_threads;
     thread.fiber->suspend();

@@ -33,6 +33,16 @@ struct Wait {
   virtual std::string describe() const = 0;
 };
 
+// A cp.async that its thread has not yet waited for.
+struct ThreadCopy {
+  uint32_t offset;
+  int bytes;
+  const void* source;  // null for zeros
+};
+
+// What each lane hands to a collective, or gets from it.
+using CollectiveSlots = uint32_t[kLanes][6];
+
 struct Thread {
   int index;
   Warp* warp;
@@ -40,6 +50,7 @@ struct Thread {
   const Wait* wait = nullptr;
   bool exited = false;
   std::vector<uint32_t> proxy_fences;  // its warp's epoch at each
+  std::vector<ThreadCopy> copies;
   int64_t products_issued = 0;
   int64_t groups_committed = 0;
   bool wgmma_fenced = false;
@@ -71,7 +82,7 @@ struct Warp {
   const char* collective = nullptr;
   int arrived = 0;
   int64_t collectives_done = 0;
-  uint32_t posted[2][kLanes][5];
+  CollectiveSlots posted[2];
 
   std::deque<Product> products;
   int64_t products_retired = 0;

@@ -13,6 +13,8 @@ namespace jax_attn::sim {
 // The NaN that stands in an accumulator while wgmma owns it. Arithmetic passes its payload on.
 inline constexpr uint32_t kUnfinishedBits = 0x7fd5a5a5;
 
+inline constexpr uint32_t kTf32Bits = 0xffffe000;
+
 [[noreturn]] void report_unfinished_value();
 
 inline float finished(float x) {
@@ -39,6 +41,14 @@ inline float reciprocal(float x) { return sim::flush_to_zero(1.0f / sim::flush_t
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 inline float max(float a, float b) { return sim::finished(a) != a || sim::finished(b) > a ? b : a; }
+
+inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline float float_from(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+inline uint32_t round_to_tf32(uint32_t bits) {
+  constexpr uint32_t kHalfUnit = 0x1000, kNan = 0x7fffffff;
+  return (float_from(bits) != float_from(bits) ? kNan : bits + kHalfUnit) & sim::kTf32Bits;
+}
 
 template <class Element>
 uint32_t pack(float low, float high) {

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/ptx/thread.h"
 
@@ -46,6 +47,17 @@ T load_global(const T* address) {
 }
 
 template <class T>
+uint32_t load_global_bits(const T* address) {
+  return load_global(reinterpret_cast<const std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>*>(address));
+}
+
+template <int kWords>
+void load_global_words(uint32_t (&words)[kWords], const void* address) {
+  sim::check_instruction(sim::Space::kGlobal, address, sizeof words, false);
+  for (int i = 0; i < kWords; ++i) words[i] = static_cast<const uint32_t*>(address)[i];
+}
+
+template <class T>
 void store_global(T* address, T value) {
   sim::store(sim::Space::kGlobal, address, value);
 }
@@ -59,6 +71,8 @@ int fetch_add(int* address, int value);
 void reduce_add(float2* address, float2 value);
 void reduce_add(float4* address, float4 value);
 void load_matrices(uint32_t (&pairs)[4], uint32_t address);
+void load_matrices_transposed(uint32_t (&pairs)[4], uint32_t address);
+void load_shared_words(uint32_t (&words)[4], uint32_t address);
 void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]);
 void fence_async_proxy();
 

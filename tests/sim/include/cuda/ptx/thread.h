@@ -9,13 +9,14 @@
 
 namespace jax_attn::sim {
 uint32_t shuffle_xor(uint32_t bits, int lane_mask);
+uint32_t shuffle(uint32_t bits, int source_lane);
 void set_registers(int count, bool grow);
 }  // namespace jax_attn::sim
 
 namespace jax_attn::ptx {
 
 // Constant for a fiber, which lets the compiler keep them out of loops.
-[[gnu::const]] int thread_index();
+[[gnu::const]] uint32_t thread_index();
 [[gnu::const]] int block_index();
 [[gnu::const]] int block_count();
 
@@ -24,7 +25,16 @@ T shuffle_xor(T value, int lane_mask) {
   return __builtin_bit_cast(T, sim::shuffle_xor(__builtin_bit_cast(uint32_t, value), lane_mask));
 }
 
+template <class T>
+T shuffle(T value, int source_lane) {
+  return __builtin_bit_cast(T, sim::shuffle(__builtin_bit_cast(uint32_t, value), source_lane));
+}
+
+inline void pin(float&) {}
+inline void pin(uint32_t&) {}
+
 int uniform(int value);
+uint32_t ballot(bool predicate);
 bool any_lane(bool predicate);
 bool elect_one();
 void sync_warp();

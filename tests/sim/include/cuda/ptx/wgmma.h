@@ -37,9 +37,6 @@ void wgmma_wait() {
   sim::wgmma_wait(kPending);
 }
 
-inline void pin(float&) {}
-inline void pin(uint32_t&) {}
-
 template <class Element, bool kTransposeA, bool kTransposeB, int kRegisters>
 void wgmma(float (&d)[kRegisters], uint64_t a, uint64_t b, bool accumulate) {
   constexpr bool kIsBFloat16 = std::is_same_v<Element, BFloat16>;

@@ -1,0 +1,72 @@
+// How much of a tile of scores the segment ids and the mask leave. The band is judged apart.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+
+#include "core/portability.h"
+#include "core/problem.h"
+
+namespace jax_attn {
+
+// What may occur in a tile. Parts of a tile combine by union, and conditions by `both`.
+struct Coverage {
+  bool shown = false;
+  bool hidden = false;
+
+  JAX_ATTN_INLINE static constexpr Coverage full() { return {true, false}; }
+
+  JAX_ATTN_INLINE constexpr Coverage with_part(Coverage part) const {
+    return {shown || part.shown, hidden || part.hidden};
+  }
+  JAX_ATTN_INLINE constexpr Coverage both(Coverage condition) const {
+    return {shown && condition.shown, hidden || condition.hidden};
+  }
+};
+
+// Enough about a tile's segment ids to tell, in constant time, most pairs of tiles that share none.
+// The range decides for sorted ids, and the signature for a few ids in any order.
+struct alignas(16) SegmentSummary {
+  int lowest = INT_MAX;
+  int highest = INT_MIN;
+  uint64_t signature = 0;
+
+  JAX_ATTN_INLINE static SegmentSummary of(int id) {
+    return {id, id, uint64_t{1} << (static_cast<uint32_t>(id) % 64)};
+  }
+
+  JAX_ATTN_INLINE SegmentSummary with(SegmentSummary more) const {
+    return {lesser(lowest, more.lowest), greater(highest, more.highest),
+            signature | more.signature};
+  }
+
+  // Of every `stride`-th of the positions.
+  JAX_ATTN_INLINE static SegmentSummary over(const int32_t* ids, Interval positions,
+                                             int stride = 1) {
+    SegmentSummary summary;
+    for (int i = positions.begin; i < positions.end; i += stride) summary = summary.with(of(ids[i]));
+    return summary;
+  }
+
+  JAX_ATTN_INLINE Coverage against(SegmentSummary columns) const {
+    return {.shown = lowest <= columns.highest && columns.lowest <= highest &&
+                     (signature & columns.signature) != 0,
+            .hidden = lowest != columns.highest || highest != columns.lowest};
+  }
+};
+
+// Of those of `keys` that lie in one query's band.
+JAX_ATTN_INLINE Coverage mask_coverage(const BitMask& mask, const Sequence& sequence, int head,
+                                       int query, Interval keys) {
+  const Interval seen = keys.intersect(sequence.visibility.seen_by(query));
+  const BitMask::Row row = mask.row(sequence.batch, head, query);
+  uint32_t shown = 0, hidden = 0;
+  for (int key = seen.begin; key < seen.end; key += kWordBits) {
+    const uint32_t bits = row.from(key), counted = low_bits(lesser(seen.end - key, kWordBits));
+    shown |= bits & counted;
+    hidden |= ~bits & counted;
+  }
+  return {shown != 0, hidden != 0};
+}
+
+}  // namespace jax_attn

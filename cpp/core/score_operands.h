@@ -1,0 +1,101 @@
+// The operands that act on single scores: a bias, a boolean mask, a soft cap and dropout.
+#pragma once
+
+#include <cstdint>
+
+#include "core/element.h"
+#include "core/portability.h"
+
+namespace jax_attn {
+
+// The shape of an array that stands for all of (batch, heads, queries, keys). Each of its last
+// three axes is whole or 1. Its batch axis divides the batch, which is what `vmap` makes of a 1.
+struct Broadcast {
+  int batch;
+  int heads;
+  int rows;
+  int columns;
+  int sharers;  // consecutive entries of the batch that read one of this array's
+
+  JAX_ATTN_INLINE int row_stride() const { return rows > 1 ? columns : 0; }
+  JAX_ATTN_INLINE int column_stride() const { return columns > 1 ? 1 : 0; }
+
+  JAX_ATTN_INLINE int64_t plane_offset(int batch_index, int head) const {
+    // The usual cases spare a GPU the division.
+    const int entry = batch == 1 ? 0 : sharers == 1 ? batch_index : batch_index / sharers;
+    return (int64_t{entry} * heads + (heads > 1 ? head : 0)) * rows * columns;
+  }
+};
+
+struct Bias {
+  const void* data;
+  ElementType type;
+  Broadcast shape;
+
+  JAX_ATTN_INLINE explicit operator bool() const { return data != nullptr; }
+};
+
+inline constexpr int kWordBits = 32;
+
+// One bit a key, the first key lowest. A mask that is the same for all keys fills one word.
+struct BitMask {
+  const uint32_t* words;
+  Broadcast shape;  // its columns are words
+
+  struct Row {
+    const uint32_t* words;
+    int last;
+
+    // The bits of 32 keys from any position. Those of keys that do not exist are arbitrary.
+    JAX_ATTN_INLINE uint32_t from(int key) const {
+      const int index = key >> 5;  // rounds down, where a division would round to zero
+      const uint64_t low = words[clamp(index, 0, last)], high = words[clamp(index + 1, 0, last)];
+      return static_cast<uint32_t>((high << kWordBits | low) >> (key & (kWordBits - 1)));
+    }
+  };
+
+  JAX_ATTN_INLINE explicit operator bool() const { return words != nullptr; }
+
+  JAX_ATTN_INLINE Row row(int batch, int head, int query) const {
+    return {words + shape.plane_offset(batch, head) + int64_t{query} * shape.row_stride(),
+            shape.columns - 1};
+  }
+};
+
+// The low `count` bits, for a count from 0 to 32.
+JAX_ATTN_INLINE constexpr uint32_t low_bits(int count) {
+  return static_cast<uint32_t>((uint64_t{1} << count) - 1);
+}
+
+// cap * tanh(logit / cap), taken on the unscaled score.
+//
+// A GPU's tanh instruction is too coarse for a float32 log-sum-exp. Small arguments, which are
+// nearly all, take a polynomial instead, and the others 1 - 2 / (1 + exp(2 x)).
+struct SoftCap {
+  static constexpr float kPolynomialLimit = 0.55f;
+
+  // tanh(x) / x from x squared, to a relative 4e-8 within the limit. For floats and their vectors.
+  template <class T>
+  JAX_ATTN_INLINE static T tanh_over_argument(T square) {
+    const T high = (1.643757525e-2f * square - 5.267181054e-2f) * square + 1.332072501e-1f;
+    return (high * square - 3.333294663e-1f) * square + 1.0f;
+  }
+};
+
+// Which gradient dS is. The bias is added after the cap, so its own has no factor of 1 - tanh^2.
+enum class GradientOf { kScaledScores, kBias };
+
+// Every query of every head, and every key, comes with a random odd word. A weight stays if the
+// product of the two words, modulo 2^32, exceeds a threshold. This multiplicative hash costs one
+// instruction, whichever way a kernel holds the scores and wherever its tiles begin.
+struct Dropout {
+  const uint32_t* query_words;  // (batch, query heads, queries)
+  const uint32_t* key_words;    // (batch, keys)
+  uint32_t threshold;
+  float gain;  // of the weights that stay; 1 without dropout
+
+  JAX_ATTN_INLINE explicit operator bool() const { return query_words != nullptr; }
+  JAX_ATTN_INLINE bool keeps(uint32_t a, uint32_t b) const { return a * b > threshold; }
+};
+
+}  // namespace jax_attn

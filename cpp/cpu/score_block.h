@@ -1,0 +1,146 @@
+// One strip against some streamed positions: what hides, biases, caps and drops its scores.
+#pragma once
+
+#include "core/coverage.h"
+#include "core/problem.h"
+#include "cpu/matrix.h"
+
+namespace jax_attn::cpu {
+namespace {
+
+// Every view of its scores has the streamed positions for rows, and the strip's for lanes.
+class ScoreBlock {
+ public:
+  ScoreBlock(const Problem& problem, const Sequence& sequence, int head, Side lanes, Interval strip,
+             Interval streamed)
+      : problem_(problem),
+        sequence_(sequence),
+        head_(head),
+        lanes_(lanes),
+        strip_(strip),
+        streamed_(streamed),
+        pattern_(find_pattern()) {}
+
+  bool is_empty() const { return !pattern_.shown; }
+  Interval strip() const { return strip_; }
+  Interval streamed() const { return streamed_; }
+
+  template <class Transform>
+  JAX_ATTN_INLINE void transform(View scores, Transform function) const {
+    for_each_vector(scores, streamed_.size(), strip_.size(), function);
+  }
+
+  // score -> tanh(score * slope) / slope, where the slope is scale / cap.
+  void apply_soft_cap(View scores, float slope) const {
+    constexpr float kLimit = SoftCap::kPolynomialLimit;
+    const float reach = 1.0f / slope;
+    transform(scores, [=](Floats score) {
+      const Floats x = score * slope, square = x * x;
+      const Floats far = reach - 2.0f * reach / (1.0f + exp2(x * (2.0f * kLog2E)));
+      return square > kLimit * kLimit ? far : score * SoftCap::tanh_over_argument(square);
+    });
+  }
+
+  // score -> score * scale + bias.
+  void add_bias(View scores, float scale) const {
+    const Broadcast& shape = problem_.bias.shape;
+    with_element(problem_.bias.type, [&]<class Stored>(Stored) {
+      const Stored* const plane =
+          static_cast<const Stored*>(problem_.bias.data) + shape.plane_offset(sequence_.batch, head_);
+      for_each_query(scores, [&](int query, View row) {
+        const Stored* const bias = plane + int64_t{query} * shape.row_stride();
+        for (int i = 0; i < keys().size(); ++i) {
+          float& score = *row.at(0, i);
+          score = score * scale + widen(bias[(keys().begin + i) * shape.column_stride()]);
+        }
+      });
+    });
+  }
+
+  void hide(View scores, float replacement) const {
+    hide_outside_band(scores, replacement);
+    if (!pattern_.hidden) return;
+    if (problem_.mask) hide_by_mask(scores, replacement);
+    if (!problem_.query_segments) return;
+    keep_pairs(scores, problem_.segments(sequence_, lanes_), problem_.segments(sequence_, other(lanes_)),
+               replacement, [](int a, int b) { return a == b; });
+  }
+
+  void drop(View weights) const {
+    keep_pairs(weights, problem_.dropout_words(sequence_, head_, lanes_),
+               problem_.dropout_words(sequence_, head_, other(lanes_)), 0.0f,
+               [dropout = problem_.dropout](uint32_t a, uint32_t b) { return dropout.keeps(a, b); });
+  }
+
+ private:
+  Interval queries() const { return lanes_ == Side::kQueries ? strip_ : streamed_; }
+  Interval keys() const { return lanes_ == Side::kQueries ? streamed_ : strip_; }
+
+  Coverage find_pattern() const {
+    if (strip_.empty() || streamed_.empty()) return {};
+    Coverage coverage = Coverage::full();
+    if (problem_.query_segments) {
+      coverage = SegmentSummary::over(problem_.segments(sequence_, Side::kQueries), queries())
+                     .against(SegmentSummary::over(problem_.segments(sequence_, Side::kKeys), keys()));
+    }
+    if (!problem_.mask || !coverage.shown) return coverage;
+    Coverage masked;
+    for (int query = queries().begin; query < queries().end; ++query) {
+      masked = masked.with_part(mask_coverage(problem_.mask, sequence_, head_, query, keys()));
+    }
+    return coverage.both(masked);
+  }
+
+  // Calls `visit(query, its scores as a row)`.
+  template <class Visit>
+  JAX_ATTN_INLINE void for_each_query(View scores, Visit visit) const {
+    const View by_query = lanes_ == Side::kQueries ? scores.transposed() : scores;
+    for (int i = 0; i < queries().size(); ++i) visit(queries().begin + i, by_query.from(i));
+  }
+
+  void hide_outside_band(View scores, float replacement) const {
+    const Visibility band = sequence_.with_rows(lanes_);
+    if (band.seen_by_all(strip_).contains(streamed_)) return;
+    for (int row = 0; row < streamed_.size(); ++row) {
+      const Interval seen = band.transposed().seen_by(streamed_.begin + row).relative_to(strip_.begin);
+      for (int first = 0; first < strip_.size(); first += kLanes) {
+        const Ints lane = lane_indices() + first;
+        float* const values = scores.at(row, first);
+        store(values, (lane >= seen.begin) & (lane < seen.end) ? load(values) : splat(replacement));
+      }
+    }
+  }
+
+  void hide_by_mask(View scores, float replacement) const {
+    for_each_query(scores, [&](int query, View row) {
+      const BitMask::Row bits = problem_.mask.row(sequence_.batch, head_, query);
+      for (int first = 0; first < keys().size(); first += kWordBits) {
+        uint32_t hidden = ~bits.from(keys().begin + first) & low_bits(lesser(keys().size() - first, kWordBits));
+        for (; hidden != 0; hidden &= hidden - 1) *row.at(0, first + __builtin_ctz(hidden)) = replacement;
+      }
+    });
+  }
+
+  template <class T, class Test>
+  JAX_ATTN_INLINE void keep_pairs(View scores, const T* of_lanes, const T* of_rows, float replacement,
+                                  Test keeps) const {
+    for (int row = 0; row < streamed_.size(); ++row) {
+      float* const values = scores.at(row, 0);
+      const T own = of_rows[streamed_.begin + row];
+      for (int lane = 0, lanes = strip_.size(); lane < lanes; ++lane) {
+        values[lane] = keeps(own, of_lanes[strip_.begin + lane]) ? values[lane] : replacement;
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Sequence& sequence_;
+  const int head_;
+  const Side lanes_;
+  const Interval strip_;
+  const Interval streamed_;
+  const Coverage pattern_;
+};
+
+}  // namespace
+}  // namespace jax_attn::cpu

@@ -1,0 +1,27 @@
+// cp.async: copies from global to shared memory that pass no register.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::ptx {
+
+// Writes zeros, and reads nothing, unless `exists`.
+template <int kBytes>
+JAX_ATTN_DEVICE void copy_async(uint32_t destination, const void* source, bool exists) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(exists ? kBytes : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+                 "n"(kBytes), "r"(exists ? kBytes : 0)
+                 : "memory");
+  }
+}
+
+// For all that this thread has started.
+JAX_ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace jax_attn::ptx

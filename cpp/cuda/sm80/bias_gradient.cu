@@ -1,0 +1,167 @@
+// The gradient of the bias: a block recomputes the dS that add up to one tile of it.
+//
+// That is two more products, and still cheaper than adding every dS to memory atomically.
+#include "core/bias_gradient.h"
+#include "cuda/sm80/attention.h"
+#include "cuda/sm80/side_tiles.h"
+#include "cuda/warp/softmax_gradient.h"
+
+namespace jax_attn::sm80 {
+
+inline constexpr int kBiasTile = BiasGradientTile::kSize;
+inline constexpr int kBiasThreads = kBiasTile / warp::kRows * warp::kThreads;
+inline constexpr int kBiasResidentBlocks = 3;
+
+struct BiasGradientParams {
+  Problem problem;
+  BackwardBuffers buffers;
+  cuda::StatisticsArrays statistics;
+};
+
+// No sum here has channels, so one kernel takes heads of any size, a slice at a time.
+template <class Math>
+class BiasGradientBlock {
+  using Element = typename Math::Element;
+  using Scores = warp::Accumulator<kBiasTile, 8>;
+  static constexpr int kSlice = 32, kStages = 2;
+
+ public:
+  struct Storage {
+    SideTiles<Element, kBiasTile, kSlice, kSlice> queries[kStages];
+    SideTiles<Element, kBiasTile, kSlice, kSlice, Scores::kRun> keys[kStages];
+  };
+
+  JAX_ATTN_DEVICE BiasGradientBlock(const BiasGradientParams& params, Storage& shared)
+      : params_(params),
+        shared_(shared),
+        tile_(params.problem, params.buffers.d_bias, ptx::block_index()),
+        first_row_(warp::index() * warp::kRows) {
+    sums_.clear();
+  }
+
+  JAX_ATTN_DEVICE void run() {
+    Term next = visible_term_from(tile_.terms.begin);
+    if (exists(next)) start_load(next, 0);
+#pragma unroll 1
+    while (exists(next)) {
+      const Term term = next;
+      next = visible_term_from(term.index + 1);
+      add(term, next);
+    }
+    store();
+  }
+
+ private:
+  struct Term {
+    int index;
+    ScoreCorner corner;
+    Sequence sequence;
+  };
+
+  JAX_ATTN_DEVICE bool exists(const Term& term) const { return term.index < tile_.terms.end; }
+
+  JAX_ATTN_DEVICE Term visible_term_from(int index) const {
+#pragma unroll 1
+    for (; index < tile_.terms.end; ++index) {
+      const ScoreCorner corner = tile_.term(index);
+      const Sequence sequence = params_.problem.sequence(corner.batch);
+      const Interval seen = sequence.visibility.seen_by_any(Interval::of_size(corner.query, kBiasTile));
+      if (!seen.intersect(Interval::of_size(corner.key, kBiasTile)).empty()) {
+        return {index, corner, sequence};
+      }
+    }
+    return {index, {}, {}};
+  }
+
+  JAX_ATTN_DEVICE void start_load(const Term& term, int first_channel) {
+    const auto rows = [&](Side side) {
+      return SideRows<Element>::of(params_.problem, params_.buffers, term.sequence, side, term.corner.head);
+    };
+    stage_ = 1 - stage_;
+    shared_.queries[stage_].template start_load<kBiasThreads>(rows(Side::kQueries), term.corner.query, first_channel);
+    shared_.keys[stage_].template start_load<kBiasThreads>(rows(Side::kKeys), term.corner.key, first_channel);
+  }
+
+  // The term's first slice is on its way, and the next term's is when this returns.
+  JAX_ATTN_DEVICE void add(const Term& term, const Term& next) {
+    const Problem& problem = params_.problem;
+    const warp::ScoreTile<Scores, Side::kQueries> tile{problem, term.sequence, term.corner.head,
+                                                       term.corner.query + first_row_, term.corner.key};
+    const auto statistics = warp::QueryStatistics<warp::PerRow>::load(params_.statistics, tile);
+    Scores scores[1], d_weights[1];
+    clear(scores);
+    clear(d_weights);
+#pragma unroll 1
+    for (int done = kSlice; done - kSlice < problem.widest_head(); done += kSlice) {
+      const auto& queries = shared_.queries[stage_];
+      const auto& keys = shared_.keys[stage_];
+      ptx::wait_for_copies();
+      ptx::sync_block();
+      if (done < problem.widest_head()) {
+        start_load(term, done);
+      } else if (exists(next)) {
+        start_load(next, 0);
+      }
+      add_scores<Math>(scores, queries.for_scores, first_row_, keys.for_scores);
+      add_scores<Math>(d_weights, queries.for_weights, first_row_, keys.for_weights);
+    }
+
+    const Interval unmasked = term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
+    const bool crosses_band = !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile));
+    warp::differentiate_softmax<true, warp::GradientOf::kBias>(
+        scores[0], d_weights[0], tile, tile.template pattern<true>(crosses_band, problem.has_pattern()),
+        statistics, params_.buffers.lse, problem.scale(term.corner.batch));
+    sums_.for_each([&](float& sum, int row, int column) { sum += d_weights[0].at(row, column); });
+  }
+
+  JAX_ATTN_DEVICE void store() {
+    const ElementType type = params_.buffers.d_bias.type;
+    if (type == ElementType::kBFloat16) return store_as<BFloat16>();
+    if (type == ElementType::kFloat16) return store_as<Float16>();
+    store_as<float>();
+  }
+
+  // A run of a thread's columns at once, where the rows of the result allow.
+  template <class Stored>
+  JAX_ATTN_DEVICE void store_as() {
+    const BiasGradient& result = params_.buffers.d_bias;
+    const warp::GlobalRows<Stored> corner{static_cast<Stored*>(result.data) + tile_.offset,
+                                          result.shape.columns, {0, tile_.rows}, tile_.columns};
+    const auto target = corner.from(first_row_ + warp::fragment_row(0), Scores::first_column());
+    constexpr int kLength = warp::kChunkElements<Stored>;
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; i += kLength) {
+      const int row = i / Scores::kThreadColumns, first = i % Scores::kThreadColumns;
+      float values[kLength];
+#pragma unroll
+      for (int j = 0; j < kLength; ++j) values[j] = sums_.at(row, first + j);
+      warp::store_chunk(target.from(8 * row, Scores::column_offset(first)), values);
+    }
+  }
+
+  const BiasGradientParams& params_;
+  Storage& shared_;
+  const BiasGradientTile tile_;
+  const int first_row_;
+  int stage_ = 0;  // of the last load
+  Scores sums_;
+};
+
+template <class Math>
+__global__ void __launch_bounds__(kBiasThreads, kBiasResidentBlocks)
+    bias_gradient_kernel(const __grid_constant__ BiasGradientParams params) {
+  using Block = BiasGradientBlock<Math>;
+  Block(params, ptx::shared_storage<typename Block::Storage>()).run();
+}
+
+void bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
+                   cuda::StatisticsArrays statistics, cudaStream_t stream) {
+  const int blocks = cuda::checked_work_count(BiasGradientTile::count(buffers.d_bias));
+  with_arithmetic(problem, [&]<class Math>(Math) {
+    cuda::launch("the kernel for the bias's gradient", bias_gradient_kernel<Math>,
+                 {blocks, kBiasThreads, sizeof(typename BiasGradientBlock<Math>::Storage)}, stream,
+                 BiasGradientParams{problem, buffers, statistics});
+  });
+}
+
+}  // namespace jax_attn::sm80

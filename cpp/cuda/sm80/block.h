@@ -1,0 +1,116 @@
+// The frame of a portable kernel: a block takes one held tile, and streams the other side past it.
+#pragma once
+
+#include "cuda/passes/planning.h"
+#include "cuda/sm80/config.h"
+#include "cuda/sm80/products.h"
+#include "cuda/warp/score_tile.h"
+
+namespace jax_attn::sm80 {
+
+// The live rows of one head of an input.
+template <class Element>
+JAX_ATTN_DEVICE warp::GlobalRows<const Element> input_rows(const void* data, Layout layout,
+                                                           const Sequence& sequence, Side side, int head) {
+  const Interval live = Interval::of_size(sequence.extent(side).begin, sequence.live(side));
+  return warp::GlobalRows<const Element>::of(data, layout, sequence.batch, head, live);
+}
+
+// Calls `load(step, stage)` and, once that has landed, `compute(step, stage, is_first)`. Copies that
+// were started before land with the first step's.
+template <class Tiles, class Load, class Compute>
+JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& plan, int head,
+                                   Load load, Compute compute) {
+  gpu::TileStream stream = work.stream<true>(plan, Tiles::shape(), head);
+  const int steps = work.steps<true>(plan, head, stream);
+  if (steps == 0) return;
+  gpu::Step next = stream.take_last();
+  load(next, 0);
+#pragma unroll 1
+  for (int index = 0; index < steps; ++index) {
+    const gpu::Step step = next;
+    const int stage = index % Tiles::kStages;
+    ptx::wait_for_copies();
+    ptx::sync_block();
+    if (Tiles::kStages == 2 && index + 1 < steps) load(next = stream.take_last(), 1 - stage);
+    compute(step, stage, index == 0);
+    if (Tiles::kStages == 1 && index + 1 < steps) {
+      ptx::sync_block();
+      load(next = stream.take_last(), 0);
+    }
+  }
+}
+
+// A warp's rows, and what they see of the streamed side.
+template <class Tiles>
+class WarpRows {
+ public:
+  using ScoreTile = warp::ScoreTile<typename Tiles::Scores, Tiles::kSide>;
+
+  JAX_ATTN_DEVICE WarpRows(const Problem& problem, const gpu::Plan& plan)
+      : problem_(problem),
+        plan_(plan),
+        first_in_tile_(warp::index() % Tiles::kRowWarps * Tiles::kWarpRows) {
+    const Visibility band = plan.sequence.with_rows(Tiles::kSide);
+    const Interval rows = Interval::of_size(first(0), Tiles::kWarpRows).intersect(band.live_rows());
+    seen_by_any_ = band.seen_by_any(rows);
+    seen_by_all_ = band.seen_by_all(rows);
+  }
+
+  JAX_ATTN_DEVICE int first_in_tile() const { return first_in_tile_; }
+  JAX_ATTN_DEVICE int first(int fragment) const {
+    return plan_.first_row + first_in_tile_ + fragment * warp::kRows;
+  }
+
+  JAX_ATTN_DEVICE bool see_nothing_of(gpu::Step step) const {
+    return seen_by_any_.intersect(span(step)).empty();
+  }
+
+  // Rows before the first live one are never stored, and so need no mask.
+  JAX_ATTN_DEVICE bool see_all_of(gpu::Step step) const { return seen_by_all_.contains(span(step)); }
+
+  JAX_ATTN_DEVICE ScoreTile tile(int fragment, int head, gpu::Step step) const {
+    return {problem_, plan_.sequence, head, first(fragment), step.first};
+  }
+
+ private:
+  JAX_ATTN_DEVICE static Interval span(gpu::Step step) {
+    return Interval::of_size(step.first, Tiles::kStreamed);
+  }
+
+  const Problem& problem_;
+  const gpu::Plan& plan_;
+  const int first_in_tile_;
+  Interval seen_by_any_;
+  Interval seen_by_all_;
+};
+
+// The plan stays in shared memory, and is read where it is needed, which spares the registers.
+template <class Tiles, class Block, class Params>
+JAX_ATTN_DEVICE void run_block(const Params& params) {
+  using Storage = typename Block::Storage;
+  static_assert(sizeof(Storage) <= kMaxSharedBytes, "the tiles must fit the smallest GPU");
+  Storage& shared = ptx::shared_storage<Storage>();
+  if (ptx::thread_index() == 0) {
+    shared.plan = params.work.template plan<true>(params.problem, Tiles::shape(), ptx::block_index());
+  }
+  ptx::sync_block();
+  if (shared.plan.exists(Tiles::kSide)) Block(params, shared).run();
+}
+
+template <class Tiles, class Block>
+cuda::Grid grid_for(const gpu::WorkList& work) {
+  return {work.schedule.size(), Tiles::kThreads, sizeof(typename Block::Storage)};
+}
+
+template <class Tiles>
+gpu::WorkList plan_work(const Problem& problem, cuda::LaunchContext& context) {
+  const int channels = problem.head_size + problem.value_head_size;
+  return cuda::plan_work(problem,
+                         {.shape = Tiles::shape(),
+                          .token_bytes = channels * int{sizeof(typename Tiles::Element)},
+                          .heads_per_item = Tiles::kSide == Side::kKeys ? problem.group_size() : 1},
+                         context);
+}
+
+}  // namespace jax_attn::sm80

@@ -1,0 +1,116 @@
+// The portable forward kernel, and its launch.
+#include "cuda/sm80/attention.h"
+#include "cuda/sm80/block.h"
+#include "cuda/warp/forward_result.h"
+#include "cuda/warp/logits.h"
+#include "cuda/warp/online_softmax.h"
+
+namespace jax_attn::sm80 {
+
+struct ForwardParams {
+  Problem problem;
+  ForwardBuffers buffers;
+  gpu::WorkList work;
+};
+
+template <class Tiles>
+class ForwardBlock {
+  using Element = typename Tiles::Element;
+  using Math = typename Tiles::Math;
+  using Scores = typename Tiles::Scores;
+  using Softmax = warp::OnlineSoftmax<Element, Scores, true>;
+  static constexpr int kFragments = Tiles::kFragments;
+
+ public:
+  struct Storage {
+    SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize> query;
+    SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize, Scores::kRun> key[Tiles::kStages];
+    SharedTile<Element, Tiles::kStreamed, Tiles::kValueSize, Scores::kRun> value[Tiles::kStages];
+    gpu::Plan plan;
+  };
+
+  JAX_ATTN_DEVICE ForwardBlock(const ForwardParams& params, Storage& shared)
+      : params_(params),
+        shared_(shared),
+        plan_(shared.plan),
+        rows_(params.problem, plan_),
+        scale_(LogitScale::from(warp::remaining_scale<true>(params.problem, plan_.scale))) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) softmax_[i] = Softmax(scale_.magnitude);
+    clear(out_);
+  }
+
+  JAX_ATTN_DEVICE void run() {
+    if (plan_.steps > 0) attend();
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      warp::store_forward_result<Element>(params_.problem, params_.buffers, plan_, rows_.first(i),
+                                          softmax_[i], out_[i]);
+    }
+  }
+
+ private:
+  JAX_ATTN_DEVICE void attend() {
+    const Problem& problem = params_.problem;
+    const ForwardBuffers& buffers = params_.buffers;
+    const Sequence& sequence = plan_.sequence;
+    const int key_head = plan_.head / problem.group_size();
+    const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence, Side::kQueries, plan_.head);
+    const auto keys = input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head);
+    const auto values = input_rows<Element>(buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head);
+
+    shared_.query.template start_load<Tiles::kThreads>(queries.from(plan_.first_row));
+    for_each_step<Tiles>(
+        params_.work, plan_, plan_.head,
+        [&](gpu::Step step, int stage) {
+          shared_.key[stage].template start_load<Tiles::kThreads>(keys.from(step.first));
+          shared_.value[stage].template start_load<Tiles::kThreads>(values.from(step.first));
+        },
+        [&](gpu::Step step, int stage, bool is_first) {
+          if (!rows_.see_nothing_of(step)) absorb(step, stage, is_first);
+        });
+  }
+
+  JAX_ATTN_DEVICE void absorb(gpu::Step step, int stage, bool is_first) {
+    Scores scores[kFragments];
+    clear(scores);
+    add_scores<Math>(scores, shared_.query, rows_.first_in_tile(), shared_.key[stage]);
+
+    typename Softmax::Weights weights[kFragments];
+    const bool crosses_band = !rows_.see_all_of(step) || scale_.sign != 1.0f;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const auto tile = rows_.tile(i, plan_.head, step);
+      const warp::Pattern pattern = tile.template pattern<true>(crosses_band, step.partial);
+      warp::shape_scores<true>(scores[i], tile, pattern, plan_.scale);
+      if (is_first) softmax_[i].start_at(scores[i]);
+      softmax_[i].absorb(scores[i], weights[i], out_[i]);
+      if (params_.problem.dropout) weights[i].keep_only(pattern.kept);
+    }
+    add_weighted_rows<Math>(out_, weights, shared_.value[stage]);
+  }
+
+  const ForwardParams& params_;
+  Storage& shared_;
+  const gpu::Plan& plan_;
+  const WarpRows<Tiles> rows_;
+  const LogitScale scale_;
+  Softmax softmax_[kFragments];
+  WeightedSum<Element, Tiles::kValueSize> out_[kFragments];
+};
+
+template <class Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+    forward_kernel(const __grid_constant__ ForwardParams params) {
+  run_block<Tiles, ForwardBlock<Tiles>>(params);
+}
+
+void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
+  with_tiles<Pass::kForward>(problem, [&]<class Tiles>(Tiles) {
+    const ForwardParams params{problem, buffers, plan_work<Tiles>(problem, context)};
+    cuda::launch("the sm80 forward kernel", forward_kernel<Tiles>,
+                 grid_for<Tiles, ForwardBlock<Tiles>>(params.work), context.stream, params);
+  });
+}
+
+}  // namespace jax_attn::sm80

@@ -1,0 +1,38 @@
+// What the backward pass reads of one side: queries with dO, or keys with values.
+#pragma once
+
+#include "core/buffers.h"
+#include "cuda/sm80/block.h"
+
+namespace jax_attn::sm80 {
+
+template <class Element>
+struct SideRows {
+  warp::GlobalRows<const Element> for_scores;
+  warp::GlobalRows<const Element> for_weights;  // for their gradient, dP = dO V'
+
+  JAX_ATTN_DEVICE static SideRows of(const Problem& problem, const BackwardBuffers& buffers,
+                                     const Sequence& sequence, Side side, int query_head) {
+    if (side == Side::kQueries) {
+      return {input_rows<Element>(buffers.query, problem.query_layout(), sequence, side, query_head),
+              input_rows<Element>(buffers.d_out, problem.out_layout(), sequence, side, query_head)};
+    }
+    const int head = query_head / problem.group_size();
+    return {input_rows<Element>(buffers.key, problem.key_layout(), sequence, side, head),
+            input_rows<Element>(buffers.value, problem.value_layout(), sequence, side, head)};
+  }
+};
+
+template <class Element, int kRows, int kHeadSize, int kValueSize, int kRun = 2>
+struct SideTiles {
+  SharedTile<Element, kRows, kHeadSize, kRun> for_scores;
+  SharedTile<Element, kRows, kValueSize, kRun> for_weights;
+
+  template <int kThreads>
+  JAX_ATTN_DEVICE void start_load(const SideRows<Element>& rows, int first_row, int first_channel = 0) {
+    for_scores.template start_load<kThreads>(rows.for_scores.from(first_row, first_channel));
+    for_weights.template start_load<kThreads>(rows.for_weights.from(first_row, first_channel));
+  }
+};
+
+}  // namespace jax_attn::sm80

@@ -1,0 +1,137 @@
+// Sixteen rows of a matrix, spread over a warp's registers as both mma.sync and wgmma have them.
+//
+// A thread holds two rows, eight apart, and a quarter of their columns. The other three lanes of
+// its quad hold the rest.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/math.h"
+#include "cuda/warp/lanes.h"
+
+namespace jax_attn::warp {
+
+inline constexpr int kRows = 16;
+inline constexpr int kThreadRows = 2;
+
+// The row of the fragment that is this thread's first (0) or second (1).
+JAX_ATTN_DEVICE int fragment_row(int row) { return quad() + row * 8; }
+
+// A thread's columns come in runs of `kRunLength`. The instructions give it runs of two; a kernel
+// that permutes the other operand's rows gets longer ones, and with them wider loads and stores.
+template <int kColumnCount, int kRunLength = 2>
+struct Accumulator {
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kRun = kRunLength;
+  static constexpr int kThreadColumns = kColumns / kQuadLanes;
+  static constexpr int kSize = kThreadRows * kThreadColumns;
+  static_assert(kThreadColumns % kRun == 0, "every thread has whole runs");
+
+  float values[kSize];
+
+  // This thread's `column`-th column is first_column() + column_offset(column).
+  JAX_ATTN_DEVICE static int first_column() { return lane_in_quad() * kRun; }
+  JAX_ATTN_DEVICE static constexpr int column_offset(int column) {
+    return column / kRun * kRun * kQuadLanes + column % kRun;
+  }
+
+  JAX_ATTN_DEVICE float& at(int row, int column) { return values[index(row, column)]; }
+  JAX_ATTN_DEVICE float at(int row, int column) const { return values[index(row, column)]; }
+
+  // Calls `visit(value, row, column)` with this thread's own row and column numbers.
+  template <class Visit>
+  JAX_ATTN_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) visit(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  JAX_ATTN_DEVICE void clear() {
+    for_each([](float& value, int, int) { value = 0.0f; });
+  }
+
+  JAX_ATTN_DEVICE void scale(float factor) {
+    for_each([=](float& value, int, int) { value *= factor; });
+  }
+
+  JAX_ATTN_DEVICE void scale_rows(const float (&factors)[kThreadRows]) {
+    for_each([&](float& value, int row, int) { value *= factors[row]; });
+  }
+
+  JAX_ATTN_DEVICE void pin() {
+    for_each([](float& value, int, int) { ptx::pin(value); });
+  }
+
+ private:
+  JAX_ATTN_DEVICE static int index(int row, int column) {
+    return column / 2 * 4 + row * 2 + column % 2;
+  }
+};
+
+// One bit for each of a thread's elements in an accumulator.
+struct ElementBits {
+  uint32_t rows[kThreadRows] = {~0u, ~0u};
+
+  JAX_ATTN_DEVICE bool has(int row, int column) const { return rows[row] & (1u << column); }
+  JAX_ATTN_DEVICE ElementBits operator&(ElementBits more) const {
+    return {{rows[0] & more.rows[0], rows[1] & more.rows[1]}};
+  }
+};
+
+// Testing bits costs about one instruction an element, where two comparisons would cost three.
+template <class Tile>
+JAX_ATTN_DEVICE void keep_only(Tile& tile, ElementBits kept, float replacement) {
+  static_assert(Tile::kThreadColumns <= 32, "a thread's columns fit one word");
+  tile.for_each([&](float& value, int row, int column) {
+    if (!kept.has(row, column)) value = replacement;
+  });
+}
+
+// Elements that are ready to be the left side of a product: four registers for each step of its
+// sum. An accumulator's layout is an operand's, so rounding needs no exchange between threads.
+template <class Element, int kColumns>
+struct Operand {
+  static constexpr bool kPaired = sizeof(Element) == 2;
+  static constexpr int kStepDepth = kPaired ? 16 : 8;
+  static constexpr int kSteps = kColumns / kStepDepth;
+
+  uint32_t registers[kSteps][4];
+
+  template <int kRun>
+  JAX_ATTN_DEVICE void round_from(const Accumulator<kColumns, kRun>& source) {
+    for_each([&](uint32_t& value, int row, int column) {
+      if constexpr (kPaired) {
+        value = ptx::pack<Element>(source.at(row, column), source.at(row, column + 1));
+      } else {
+        value = ptx::bits_of(source.at(row, column));
+      }
+    });
+  }
+
+  JAX_ATTN_DEVICE float at(int row, int column) const {
+    static_assert(kPaired, "only rounded elements need widening");
+    return ptx::widen<Element>(registers[column / 4][column / 2 % 2 * 2 + row] >> column % 2 * 16);
+  }
+
+  JAX_ATTN_DEVICE void keep_only(ElementBits kept) {
+    for_each([&](uint32_t& value, int row, int column) {
+      if (!kept.has(row, column)) value &= kPaired ? 0xffff0000 : 0;
+      if (kPaired && !kept.has(row, column + 1)) value &= 0x0000ffff;
+    });
+  }
+
+  JAX_ATTN_DEVICE void pin() {
+    for_each([](uint32_t& value, int, int) { ptx::pin(value); });
+  }
+
+ private:
+  // Calls `visit(register, row, its first column)`.
+  template <class Visit>
+  JAX_ATTN_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kSteps * 4; ++i) {
+      visit(registers[i / 4][i % 4], i % 2, i / 2 * (kPaired ? 2 : 1));
+    }
+  }
+};
+
+}  // namespace jax_attn::warp

@@ -1,0 +1,137 @@
+// Writes accumulators straight from registers to global memory.
+//
+// A TMA store would need a staging tile, and cannot start at the negative row where a ragged tile
+// does. This way the shared memory is free for the next tile's loads while a result is written.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/problem.h"
+#include "cuda/ptx/memory.h"
+#include "cuda/warp/chunks.h"
+#include "cuda/warp/fragment.h"
+
+namespace jax_attn::warp {
+
+// One head of one sequence of an array, seen from a tile's corner. The tile may overhang it.
+template <class T>
+struct GlobalRows {
+  T* corner;
+  int64_t row_stride;
+  Interval rows;  // that exist
+  int columns;
+
+  template <class Untyped>
+  JAX_ATTN_DEVICE static GlobalRows of(Untyped* data, Layout layout, int batch, int head,
+                                       Interval extent) {
+    return {static_cast<T*>(data) + layout.offset(batch, extent.begin, head), layout.row_stride(),
+            {0, extent.size()}, layout.head_size};
+  }
+
+  JAX_ATTN_DEVICE GlobalRows from(int row, int column = 0) const {
+    return {at(row, column), row_stride, rows.relative_to(row), columns - column};
+  }
+
+  JAX_ATTN_DEVICE bool has(int row, int column) const { return rows.contains(row) && column < columns; }
+  JAX_ATTN_DEVICE T* at(int row, int column) const { return corner + row * row_stride + column; }
+};
+
+// Rounds a chunk's worth of values, and writes those that exist from the corner of `target` on.
+// Its rows need not be aligned, but its corner's column must begin a chunk.
+template <class Element>
+JAX_ATTN_DEVICE void store_chunk(const GlobalRows<Element>& target,
+                                 const float (&values)[kChunkElements<Element>]) {
+  constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element);
+  using Bits = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (kPerWord == 1) {
+      words[i] = ptx::bits_of(values[i]);
+    } else {
+      words[i] = ptx::pack<Element>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+  if (!target.has(0, 0)) return;
+  if (target.row_stride % kChunkElements<Element> == 0) {
+    return ptx::store_global(reinterpret_cast<uint4*>(target.corner), uint4{words[0], words[1], words[2], words[3]});
+  }
+#pragma unroll
+  for (int i = 0; i < kChunkElements<Element>; ++i) {
+    const Bits bits = words[i / kPerWord] >> i % kPerWord * 16;
+    if (i < target.columns) ptx::store_global(reinterpret_cast<Bits*>(target.corner) + i, bits);
+  }
+}
+
+// Exchanges `high` of the lanes that lack `lane_bit` with `low` of the lanes that have it.
+JAX_ATTN_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
+  const bool upper = ptx::thread_index() & lane_bit;
+  const uint32_t received = ptx::shuffle_xor(upper ? low : high, lane_bit);
+  low = upper ? received : low;
+  high = upper ? high : received;
+}
+
+// Each lane gives its pair from four chunks, and gets one whole chunk.
+JAX_ATTN_DEVICE uint4 transpose_in_quad(uint4 pairs) {
+  exchange(pairs.x, pairs.y, 1);
+  exchange(pairs.z, pairs.w, 1);
+  exchange(pairs.x, pairs.z, 2);
+  exchange(pairs.y, pairs.w, 2);
+  return pairs;
+}
+
+template <class Element, int kColumns>
+JAX_ATTN_DEVICE void store(const GlobalRows<Element>& target, const Accumulator<kColumns>& tile) {
+  constexpr int kQuadColumns = kQuadLanes * kChunkElements<Element>;
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    const int own_column = lane_in_quad() * kChunkElements<Element>;
+    Element* const own_chunk = target.at(fragment_row(row), own_column);
+#pragma unroll
+    for (int first = 0; first < kColumns; first += kQuadColumns) {
+      const auto pair = [&](int chunk) {
+        const int column = first / kQuadLanes + 2 * chunk;
+        return ptx::pack<Element>(tile.at(row, column), tile.at(row, column + 1));
+      };
+      const uint4 chunk = transpose_in_quad({pair(0), pair(1), pair(2), pair(3)});
+      if (target.has(fragment_row(row), first + own_column)) {
+        ptx::store_global(reinterpret_cast<uint4*>(own_chunk + first), chunk);
+      }
+    }
+  }
+}
+
+// Calls `write(address, row, column)` for every `kWidth`-th of a thread's elements that exists.
+template <int kWidth, class Tile, class Write>
+JAX_ATTN_DEVICE void for_each_vector(const GlobalRows<float>& target, Write write) {
+#pragma unroll
+  for (int row = 0; row < kThreadRows; ++row) {
+    if (!target.rows.contains(fragment_row(row))) continue;
+    float* const own = target.at(fragment_row(row), Tile::first_column());
+#pragma unroll
+    for (int column = 0; column < Tile::kThreadColumns; column += kWidth) {
+      if (Tile::first_column() + Tile::column_offset(column) < target.columns) {
+        write(own + Tile::column_offset(column), row, column);
+      }
+    }
+  }
+}
+
+template <int kColumns>
+JAX_ATTN_DEVICE void store(const GlobalRows<float>& target, const Accumulator<kColumns, 8>& tile) {
+  for_each_vector<4, Accumulator<kColumns, 8>>(target, [&](float* address, int row, int column) {
+    ptx::store_global(reinterpret_cast<float4*>(address),
+                      float4{tile.at(row, column), tile.at(row, column + 1),
+                             tile.at(row, column + 2), tile.at(row, column + 3)});
+  });
+}
+
+template <int kColumns>
+JAX_ATTN_DEVICE void add(const GlobalRows<float>& target, const Accumulator<kColumns>& tile) {
+  for_each_vector<2, Accumulator<kColumns>>(target, [&](float* address, int row, int column) {
+    ptx::reduce_add(reinterpret_cast<float2*>(address), {tile.at(row, column), tile.at(row, column + 1)});
+  });
+}
+
+}  // namespace jax_attn::warp

@@ -1,0 +1,27 @@
+// Where a thread stands in its warp, and sums over its quad: the four lanes that share a row.
+#pragma once
+
+#include "cuda/ptx/math.h"
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::warp {
+
+inline constexpr int kThreads = 32;
+inline constexpr int kQuadLanes = 4;
+
+JAX_ATTN_DEVICE int index() { return ptx::uniform(ptx::thread_index() / kThreads); }
+JAX_ATTN_DEVICE int lane() { return ptx::thread_index() % kThreads; }
+JAX_ATTN_DEVICE int lane_in_quad() { return ptx::thread_index() % kQuadLanes; }
+JAX_ATTN_DEVICE int quad() { return lane() / kQuadLanes; }
+
+JAX_ATTN_DEVICE float quad_sum(float value) {
+  value += ptx::shuffle_xor(value, 1);
+  return value + ptx::shuffle_xor(value, 2);
+}
+
+JAX_ATTN_DEVICE float quad_maximum(float value) {
+  value = ptx::max(value, ptx::shuffle_xor(value, 1));
+  return ptx::max(value, ptx::shuffle_xor(value, 2));
+}
+
+}  // namespace jax_attn::warp

@@ -1,0 +1,102 @@
+// The held tiles of one launch, in the order in which blocks take them, and what each one visits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/schedule.h"
+#include "core/slots.h"
+#include "gpu/tile_stream.h"
+
+namespace jax_attn::gpu {
+
+struct TileShape {
+  Side side;  // that is held
+  int held;
+  int streamed;
+};
+
+// One held tile, for `heads_per_item` query heads from `head`.
+struct Plan {
+  Sequence sequence;
+  TilePlace place;
+  int head;
+  int first_row;
+  int steps;  // of all its heads
+  float scale;
+
+  JAX_ATTN_INLINE bool exists(Side side) const { return first_row < sequence.extent(side).size(); }
+};
+
+// What is worked out on the device, for patterns and for packed sequences. Each table has a row for
+// each slot of each plane; there is one plane along an axis on which nothing differs.
+struct DeviceTables {
+  int batch = 0;
+  int heads = 0;
+  int row_words = 0;
+  MapWord* map = nullptr;      // with a pattern
+  int* steps = nullptr;        // that the map's row visits
+  TilePlace* order = nullptr;  // longest first
+
+  JAX_ATTN_INLINE int64_t plane(int batch_index, int head) const {
+    return int64_t{batch > 1 ? batch_index : 0} * heads + (heads > 1 ? head : 0);
+  }
+};
+
+// How a kernel wants its streamed tiles where no map decides it.
+enum class Anchor {
+  kBand,      // the fewest that cover the band
+  kSequence,  // those of the sequence's Tiling, as every held tile has them
+};
+
+struct WorkList {
+  Schedule schedule;
+  int heads_per_item;
+  Anchor anchor;
+  DeviceTables tables;
+
+  // `shape` is a constant of the kernel, and so is not a member. `kMayHaveMap` likewise.
+  template <bool kMayHaveMap>
+  JAX_ATTN_INLINE Plan plan(const Problem& problem, TileShape shape, int index) const {
+    const WorkItem item = schedule[index];
+    const int head = item.head * heads_per_item;
+    const TilePlace place =
+        tables.order ? tables.order[row(item.batch, head, item.tile)] : TilePlace{0, item.tile};
+    const HeldTile tile = TileSlots{problem, shape.side, shape.held}.tile_at(item.batch, place);
+    Plan plan{tile.sequence, place, head, tile.rows.begin, 0, problem.scale(item.batch)};
+    if (kMayHaveMap && tables.map) {
+      JAX_ATTN_NO_UNROLL
+      for (int i = 0; i < heads_per_item; ++i) {
+        plan.steps += tables.steps[row(item.batch, head + i, place.tile)];
+      }
+    } else {
+      plan.steps = heads_per_item * stream<false>(plan, shape, head).candidates();
+    }
+    return plan;
+  }
+
+  template <bool kMayHaveMap>
+  JAX_ATTN_INLINE TileStream stream(const Plan& plan, TileShape shape, int head) const {
+    const Visibility visibility = plan.sequence.with_rows(shape.side);
+    const Interval seen = visibility.seen_by_any(Interval::of_size(plan.first_row, shape.held));
+    if (anchor == Anchor::kBand) return TileStream::covering(seen, shape.streamed);
+    const MapWord* const map =
+        kMayHaveMap && tables.map
+            ? tables.map + row(plan.sequence.batch, head, plan.place.tile) * tables.row_words
+            : nullptr;
+    return TileStream::within({visibility.columns, shape.streamed}, seen, map);
+  }
+
+  // Of one of the plan's heads, whose stream has not begun.
+  template <bool kMayHaveMap>
+  JAX_ATTN_INLINE int steps(const Plan& plan, int head, const TileStream& stream) const {
+    if (!kMayHaveMap || !tables.map) return stream.candidates();
+    return tables.steps[row(plan.sequence.batch, head, plan.place.tile)];
+  }
+
+  JAX_ATTN_INLINE int64_t row(int batch, int head, int slot) const {
+    return tables.plane(batch, head) * schedule.tiles + slot;
+  }
+};
+
+}  // namespace jax_attn::gpu

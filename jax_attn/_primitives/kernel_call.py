@@ -1,0 +1,173 @@
+"""One call of a kernel, in the convention of cpp/ffi/call.h, which exported programs store."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.lax import Precision
+
+from jax_attn import _dropout, _visibility
+from jax_attn._backends import KERNEL_DTYPES, Backend
+from jax_attn._options import Options
+from jax_attn._primitives.operands import AXES, Arrays, abstract_result, primal
+from jax_attn._workspace import ceil_div
+
+_OPERANDS = {
+    "forward": ("query", "key", "value"),
+    "backward": ("query", "key", "value", "out", "lse", "d_out"),
+}
+_OPTIONAL_OPERANDS = (
+    *("scales", "query_lengths", "key_lengths", "bands", "d_lse"),
+    *("query_offsets", "key_offsets", "query_segments", "key_segments", "sinks"),
+    *("mask", "bias", "query_words", "key_words", "lse_remainder"),
+)
+_OPTIONAL_RESULTS = ("delta", "d_bias")
+
+_WORD_BITS = 32
+_BIAS_TILE = 64
+_FEWEST_TERMS_OF_A_PART = 16
+
+
+def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    names = ("out", "lse", *(["lse_remainder"] if "bias" in operands else []))
+    return _call(backend, "forward", operands, options, _types_of(names, operands))
+
+
+def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    wanted = _types_of(("d_query", "d_key", "d_value"), operands)
+    if "sinks" in options.extra_gradients:
+        wanted["delta"] = jax.ShapeDtypeStruct(operands["lse"].shape, jnp.float32)
+    if "bias" in options.extra_gradients:
+        wanted["d_bias"] = _bias_gradient_parts(operands, backend.parallel_tiles)
+    results = _call(backend, "backward", operands, options, wanted)
+
+    if "scales" in operands:
+        results |= _split_scaled_query_gradient(results["d_query"], operands)
+    if "delta" in results:
+        results["d_sinks"] = _sink_gradient(results["delta"], operands)
+    if "d_bias" in results:
+        bias = operands["bias"]
+        folded = [axis + 1 for axis in (2, 3) if bias.shape[axis] == 1]
+        total = results["d_bias"].sum((0, *folded), keepdims=True)
+        results["d_bias"] = total[0].astype(bias.dtype)
+    return results
+
+
+def _types_of(names: tuple[str, ...], operands: Arrays) -> dict[str, Any]:
+    avals = {name: jax.typeof(x) for name, x in operands.items()}
+    results = {name: abstract_result(name, avals) for name in names}
+    return {name: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for name, aval in results.items()}
+
+
+def _call(
+    backend: Backend, operation: str, operands: Arrays, options: Options, wanted: dict[str, Any]
+) -> Arrays:
+    def padding(name: str, array: Any) -> int:
+        has_head = AXES.get(primal(name), "b")[-1] in "hv"
+        return -array.shape[-1] % backend.head_size_multiple if has_head else 0
+
+    given = {name: _for_kernel(name, x, padding(name, x)) for name, x in operands.items()}
+    types = [
+        x.update(shape=(*x.shape[:-1], x.shape[-1] + padding(name, x)))
+        for name, x in wanted.items()
+    ]
+    if (workspace := backend.workspace_floats(operation, given, options)) is not None:
+        types.append(jax.ShapeDtypeStruct((workspace,), jnp.float32))
+
+    optional = [name for name in _OPTIONAL_OPERANDS if name in operands]
+    results = jax.ffi.ffi_call(f"{backend.target_prefix}_{operation}_v1", types)(
+        *(given[name] for name in (*_OPERANDS[operation], *optional)),
+        optional_operands=_presence(_OPTIONAL_OPERANDS, operands),
+        scale=np.float32(options.scale),
+        lower=np.int32(options.lower),
+        upper=np.int32(options.upper),
+        **_optional_attributes(options, _presence(_OPTIONAL_RESULTS, wanted)),
+        **backend.attributes(),
+    )
+    return {
+        name: x[..., : unpadded.shape[-1]]
+        for (name, unpadded), x in zip(wanted.items(), results, strict=False)
+    }
+
+
+def _presence(order: tuple[str, ...], present: dict[str, Any]) -> np.uint32:
+    return np.uint32(sum(1 << bit for bit, name in enumerate(order) if name in present))
+
+
+def _optional_attributes(options: Options, optional_results: np.uint32) -> dict[str, Any]:
+    """Left out where they say nothing, so that such a program also runs on older releases."""
+    attributes: dict[str, Any] = {}
+    if optional_results:
+        attributes["optional_results"] = optional_results
+    if options.soft_cap is not None:
+        attributes["soft_cap"] = np.float32(options.soft_cap)
+    if options.dropout_rate:
+        attributes["dropout_threshold"] = _dropout.threshold(options.dropout_rate)
+        attributes["dropout_gain"] = np.float32(_dropout.gain(options.dropout_rate))
+    if options.reproducible:
+        attributes["reproducible"] = True
+    if options.precision is Precision.HIGHEST:
+        attributes["full_precision"] = True
+    return attributes
+
+
+def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
+    if name == "mask":
+        return _as_bits(array)
+    if name == "bias" and array.dtype not in KERNEL_DTYPES:
+        return array.astype(jnp.float32)
+    return jnp.pad(array, ((0, 0),) * 3 + ((0, head_padding),)) if head_padding else array
+
+
+def _as_bits(mask: Array) -> Array:
+    """XLA fuses this with what makes the mask, and does it once for all calls that share one."""
+    *others, keys = mask.shape
+    if keys == 1:
+        return jnp.where(mask, np.uint32(2**_WORD_BITS - 1), np.uint32(0))
+    words = ceil_div(keys, _WORD_BITS)
+    padded = jnp.pad(mask, ((0, 0),) * 3 + ((0, words * _WORD_BITS - keys),))
+    grouped = padded.reshape(*others, words, _WORD_BITS).astype(jnp.uint32)
+    places = jax.lax.broadcasted_iota(jnp.uint32, grouped.shape, grouped.ndim - 1)
+    return jnp.sum(grouped << places, axis=-1, dtype=jnp.uint32)
+
+
+def _bias_gradient_parts(operands: Arrays, parallel_tiles: int) -> Any:
+    """The shape of cpp/core/buffers.h. A small bias is summed in parts, to occupy the device."""
+    batch, queries, heads, _ = operands["query"].shape
+    keys, bias = operands["key"].shape[1], operands["bias"]
+    rows, columns = (
+        jax.core.min_dim(whole, _BIAS_TILE) if own == 1 else own
+        for own, whole in zip(bias.shape[2:], (queries, keys), strict=True)
+    )
+
+    def tiles(planes: int, rows: int, columns: int) -> Any:
+        return planes * ceil_div(rows, _BIAS_TILE) * ceil_div(columns, _BIAS_TILE)
+
+    own = tiles(bias.shape[0] * bias.shape[1], rows, columns)
+    terms = tiles(batch * heads, queries, keys)
+    parts = 1
+    if isinstance(own, int) and isinstance(terms, int):
+        parts = max(min(parallel_tiles, terms // _FEWEST_TERMS_OF_A_PART) // own, 1)
+    shape = (parts, *bias.shape[:2], rows, columns)
+    is_final = shape == (1, *bias.shape) and bias.dtype in KERNEL_DTYPES
+    return jax.ShapeDtypeStruct(shape, bias.dtype if is_final else jnp.float32)
+
+
+def _split_scaled_query_gradient(gradient: Array, operands: Arrays) -> Arrays:
+    """Given `scales`, a kernel returns the gradient of `scale * query`. Both follow from it."""
+    is_live = _visibility.live(operands, "query", _visibility.positions(gradient.shape[1]))
+    query = _visibility.zero_padding(operands["query"], is_live)
+    wide = gradient.astype(jnp.float32)
+    return {
+        "d_query": (wide * operands["scales"][:, None, None, None]).astype(gradient.dtype),
+        "d_scales": jnp.sum(wide * query.astype(jnp.float32), axis=(1, 2, 3)),
+    }
+
+
+def _sink_gradient(delta: Array, operands: Arrays) -> Array:
+    """A sink is a key whose value is zero, so each row gives it its weight times -delta."""
+    sinks = operands["sinks"][:, :, None]
+    log_weights = sinks - operands["lse"] - operands.get("lse_remainder", 0.0)
+    return jnp.sum(jnp.where(sinks == -jnp.inf, 0.0, -jnp.exp(log_weights) * delta), axis=-1)

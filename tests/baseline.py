@@ -1,0 +1,69 @@
+"""The textbook formula in plain JAX, whose error sets the bar for a kernel's."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from tests.oracle import Results
+
+TF32_FRACTION_BITS = 10
+
+# A GPU is to sum each product in one run, as it does at any real size. XLA splits the sums of these
+# tiny ones to fill the device, and autotuning could choose another order each time.
+_ONE_SUM_A_PRODUCT = {"xla_gpu_autotune_level": 0, "xla_disable_hlo_passes": "splitk-rewriter"}
+
+
+def _as_tf32(x):
+    return jax.lax.reduce_precision(x, 8, TF32_FRACTION_BITS)
+
+
+def _exact_product(formula, a, b, **options):
+    precision = "highest" if a.dtype == jnp.float32 else None
+    return jnp.einsum(formula, a, b, precision=precision, **options)
+
+
+def _tf32_product(formula, a, b, **options):
+    """Spelled out, as a CPU has no TF32 and a GPU uses it only where that pays."""
+    exact = functools.partial(_exact_product, formula, **options)
+
+    @jax.custom_vjp
+    def product(a, b):
+        return exact(_as_tf32(a), _as_tf32(b))
+
+    product.defvjp(
+        lambda a, b: jax.vjp(exact, _as_tf32(a), _as_tf32(b)),
+        lambda pull_back, cotangent: pull_back(_as_tf32(cotangent)),
+    )
+    return product(a, b)
+
+
+@functools.partial(jax.jit, static_argnames="in_tf32", compiler_options=_ONE_SUM_A_PRODUCT)
+def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
+    """With the roundings of `jax.nn.dot_product_attention`.
+
+    It runs on the device under test, because precision is the device's too: tensor cores truncate
+    their float32 sums.
+    """
+    product = _tf32_product if in_tf32 else _exact_product
+
+    def forward(query, key, value, bias, sinks):
+        key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+        logits = rules.scale * product("btnh,bsnh->bnts", query, key, preferred_element_type="float32")
+        if rules.soft_cap is not None:
+            logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap)
+        if bias is not None:
+            logits += bias.astype(jnp.float32)
+        logits = jnp.where(rules.visible, logits, -1e30)
+        if sinks is not None:
+            column = jnp.broadcast_to(sinks.astype(jnp.float32)[:, None, None], (*logits.shape[:3], 1))
+            logits = jnp.concatenate([logits, column], axis=-1)
+        weights = jax.nn.softmax(logits)[..., : key.shape[1]] * rules.visible
+        if rules.dropout is not None:
+            weights *= rules.dropout
+        has_logit = rules.visible.any(-1) | (sinks is not None)
+        lse = jnp.where(has_logit, jax.nn.logsumexp(logits, axis=-1), -jnp.inf)
+        return product("bnts,bsnh->btnh", weights.astype(value.dtype), value), lse.swapaxes(1, 2)
+
+    results, pull_back = jax.vjp(forward, query, key, value, rules.bias, rules.sinks)
+    return Results(*results, *pull_back((d_out, d_lse)))

@@ -1,0 +1,22 @@
+// The model of cpp/cuda/ptx/async_copy.h; see machine/async_copy.cc.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/thread.h"
+
+namespace jax_attn::sim {
+void copy_async(uint32_t destination, const void* source, int bytes, bool exists);
+}
+
+namespace jax_attn::ptx {
+
+template <int kBytes>
+void copy_async(uint32_t destination, const void* source, bool exists) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async has no other sizes");
+  sim::copy_async(destination, source, kBytes, exists);
+}
+
+void wait_for_copies();
+
+}  // namespace jax_attn::ptx
