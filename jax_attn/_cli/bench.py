@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
 import math
 import sys
@@ -59,20 +60,24 @@ def run(options: argparse.Namespace) -> int:
     device = jax.local_devices()[0]
     on_cpu = device.platform == "cpu"
     names = options.workloads or [w.name for w in (CPU_WORKLOADS if on_cpu else GPU_WORKLOADS)]
-    workloads = [_WORKLOADS[name] for name in dict.fromkeys(names)]
+    # A variant brings the workload that it varies.
+    families = [(_WORKLOADS[name].varies or name, name) for name in names]
+    workloads = [_WORKLOADS[name] for name in dict.fromkeys(itertools.chain(*families))]
+    bases = [workload for workload in workloads if workload.varies is None]
     modules = _load_contestants(device.platform, options.peers)
     if not modules:
         _progress(f"there are no kernels for {device.platform}")
         return 1
 
     results: list[Result] = []
-    for number, workload in enumerate(workloads, 1):
-        _progress(f"[{number}/{len(workloads)}] {workload.name}")
-        results += _measure(workload, modules, options)
+    for number, base in enumerate(bases, 1):
+        _progress(f"[{number}/{len(bases)}] {base.name}")
+        family = [workload for workload in workloads if base.name in (workload.name, workload.varies)]
+        results += _measure(family, modules, options)
 
     title = f"{device.device_kind}, JAX {jax.__version__}, jax_attn {jax_attn.__version__}"
     report = Report(workloads, results, "GFLOP/s" if on_cpu else "TFLOP/s")
-    print(title, *map(report.table, MODES), sep="\n\n")
+    print(title, *report.tables(), sep="\n\n")
     record = {
         "device": device.device_kind,
         "versions": {c.module: getattr(m, "__version__", None) for c, m in modules.items()}
@@ -106,33 +111,40 @@ def _load_contestants(platform: str, peers: Sequence[str]) -> dict[Contestant, A
 
 
 def _measure(
-    workload: Workload, modules: dict[Contestant, Any], options: argparse.Namespace
+    family: Sequence[Workload], modules: dict[Contestant, Any], options: argparse.Namespace
 ) -> list[Result]:
-    inputs = workload.draw()
-    expected = accuracy.expected_sample(workload, *inputs)
+    """Races a workload's contestants and its variants in the same rounds."""
+    inputs = {workload: workload.draw() for workload in family}
+    expected = {workload: accuracy.expected_sample(workload, inputs[workload]) for workload in family}
+    entrants = [(w, c) for w in family for c in modules if c.name == OURS or w.varies is None]
     results: list[Result] = []
     for mode in MODES:
-        entries = {c.name: Result(workload.name, mode, c.name) for c in modules}
-        runners = {}
-        for contestant, module in modules.items():
-            entry = entries[contestant.name]
+        entries, runners = {}, {}
+        for workload, contestant in entrants:
+            label = workload.name if workload.varies else contestant.name
+            entry = Result(workload.name, mode, contestant.name)
+            entries[label] = entry, workload
             try:
-                runner = contestant.build(module, workload, mode, inputs)
-                entry.relative_errors = _errors(runner, workload, expected)
-                if max(entry.relative_errors) > accuracy.LARGEST_ERROR[workload.dtype]:
+                runner = contestant.build(modules[contestant], workload, mode, inputs[workload])
+                entry.relative_errors = _errors(runner, workload, expected[workload])
+                if max(entry.relative_errors) > accuracy.largest_error(workload):
                     raise ArithmeticError(f"relative error {max(entry.relative_errors):.1e}")
-                runners[contestant.name] = runner
+                runners[label] = runner
             except Exception as error:  # peers refuse with exceptions of every kind
                 entry.failure = _first_line(error)
-                _progress(f"  {mode}, {contestant.name}: {entry.failure}")
-        for name, seconds in timing.race(runners, options.seconds, options.rounds).items():
-            entries[name].seconds = seconds
-            entries[name].flops_per_second = workload.flops(mode) / seconds
-        _progress(f"  {mode}: " + ", ".join(f"{n} {entries[n].seconds:.3g} s" for n in runners))
-        results += entries.values()
+                _progress(f"  {mode}, {label}: {entry.failure}")
+        times = timing.race(runners, options.seconds, options.rounds)
+        for label, seconds in times.items():
+            entry, workload = entries[label]
+            entry.seconds, entry.flops_per_second = seconds, workload.flops(mode) / seconds
+        _progress(f"  {mode}: " + ", ".join(f"{label} {x:.3g} s" for label, x in times.items()))
+        results += [entry for entry, _ in entries.values()]
     return results
 
 
-def _errors(runner: Runner, workload: Workload, expected: Sequence[jax.Array]) -> list[float]:
-    samples = [runner.to_numpy(accuracy.sample(array, workload)) for array in runner.start()]
+def _errors(runner: Runner, workload: Workload, expected: accuracy.Arrays) -> list[float]:
+    samples = {
+        name: runner.to_numpy(accuracy.sample(name, array, workload))
+        for name, array in runner.start().items()
+    }
     return accuracy.relative_errors(samples, expected)

@@ -3,18 +3,21 @@
 import argparse
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 
 import jax_attn
-from jax_attn._backends import BACKENDS, KERNEL_DTYPES, Backend, Sizes
-from jax_attn._cli import accuracy
+from jax_attn._backends import BACKENDS, KERNEL_DTYPES, Backend
+from jax_attn._cli import accuracy, contestants
 from jax_attn._cli.workloads import Workload
 
 _WORKLOADS = (
     Workload("dense", 2, 384, 4, 4, 64),
     Workload("causal, grouped", 2, 515, 8, 2, 128, causal=True),
     Workload("window, multi-query", 1, 700, 4, 1, 256, window=(130, 20)),
+    Workload("packed", 1, 600, 2, 2, 128, causal=True, sequences=(250, 30, 320)),
+    Workload("bias, mask, dropout", 2, 300, 2, 2, 64, sequences=(90, 210), packed_as="mask", bias=True, dropout_rate=0.2),
 )
 
 
@@ -36,46 +39,40 @@ def run(_: argparse.Namespace) -> int:
         print("kernels: none for this platform; every call takes plain JAX")
         return 1
 
-    sizes = Sizes(1, 1, 1, 1, 1, 64, 64)
     try:
-        refusals = {dtype.dtype.name: backend.refusal(dtype, sizes) for dtype in KERNEL_DTYPES}
+        reason = backend.refusal(widest_head=64)
     except ValueError as error:
         print(f"kernels: {error}")
         return 1
-    served = [dtype for dtype, reason in refusals.items() if reason is None]
-    print(f"kernels: {backend.describe() if served else 'none'}")
-    for dtype, reason in refusals.items():
-        if reason:
-            print(f"{dtype} takes plain JAX, because {reason}")
-    if not served:
+    if reason:
+        print(f"kernels: none; every call takes plain JAX, because {reason}")
         return 1
+    print(f"kernels: {backend.describe()}")
 
-    print(f"\n{'relative error':42}{'out':>9}{'dq':>9}{'dk':>9}{'dv':>9}")
-    passed = [_compare(dataclasses.replace(w, dtype=dtype)) for dtype in served for w in _WORKLOADS]
+    columns = "".join(f"{name:>9}" for name in ("out", "dq", "dk", "dv", "dbias"))
+    print(f"\n{'relative error':42}{columns}")
+    dtypes = [dtype.dtype.name for dtype in KERNEL_DTYPES]
+    passed = [_compare(dataclasses.replace(w, dtype=dtype)) for dtype in dtypes for w in _WORKLOADS]
     print(f"\n{sum(passed)} of {len(passed)} checks passed")
     return 0 if all(passed) else 1
 
 
 def _compare(workload: Workload) -> bool:
     inputs = workload.draw()
-    attention = functools.partial(
-        jax_attn.dot_product_attention, implementation="fused", **workload.options
-    )
-    results = jax.jit(functools.partial(accuracy.training_step, attention))(*inputs)
+    attention = functools.partial(contestants.ours, None, workload, inputs.given)
+    results = jax.jit(functools.partial(accuracy.training_step, attention))(inputs.trained, inputs.d_out)
     # The reference compiles in a moment on the CPU, and owes nothing to the device under test.
-    on_host = jax.device_get(inputs)
-    with jax.default_device(_reference_device()):
-        expected = accuracy.expected_sample(workload, *on_host)
-    samples = [accuracy.sample(array, workload) for array in jax.device_get(results)]
+    expected = accuracy.expected_sample(workload, jax.device_put(inputs, _reference_device()))
+    samples = {name: accuracy.sample(name, x, workload) for name, x in jax.device_get(results).items()}
     errors = accuracy.relative_errors(samples, expected)
-    passed = max(errors) <= accuracy.LARGEST_ERROR[workload.dtype]
+    passed = max(errors) <= accuracy.largest_error(workload)
     label = f"{workload.dtype}, head {workload.head_size}, {workload.name}"
     columns = "".join(f"{error:9.1e}" for error in errors)
-    print(f"{label:42}{columns}  {'ok' if passed else 'WRONG'}", flush=True)
+    print(f"{label:42}{columns:45}  {'ok' if passed else 'WRONG'}", flush=True)
     return passed
 
 
-def _reference_device() -> object:
+def _reference_device() -> Any:
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out

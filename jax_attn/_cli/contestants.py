@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -12,15 +14,18 @@ from jax import Array
 
 import jax_attn
 from jax_attn._cli import accuracy
-from jax_attn._cli.workloads import Workload
+from jax_attn._cli.accuracy import Arrays
+from jax_attn._cli.workloads import Inputs, Workload
 
 OURS = "jax_attn"
+
+_MOST_LOGITS_IN_MEMORY = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
-    start: Callable[[], Sequence[Any]]  # may return before the work is done
-    wait: Callable[[Sequence[Any]], object]
+    start: Callable[[], dict[str, Any]]  # may return before the work is done
+    wait: Callable[[dict[str, Any]], object]
     to_numpy: Callable[[Any], Any]
 
 
@@ -30,39 +35,44 @@ class Contestant:
     platforms: tuple[str, ...]
     module: str
     # Takes the imported module, the workload, the mode and the inputs. Raises to refuse.
-    build: Callable[[Any, Workload, str, Sequence[Array]], Runner]
+    build: Callable[[Any, Workload, str, Inputs], Runner]
 
     def load(self) -> Any:
         return importlib.import_module(self.module)
 
 
 def _in_jax(
-    attend: Callable[..., Array],
-    module: Any,
-    workload: Workload,
-    mode: str,
-    inputs: Sequence[Array],
+    attend: Callable[..., Array], module: Any, workload: Workload, mode: str, inputs: Inputs
 ) -> Runner:
-    attention = functools.partial(attend, module, workload)
-    if mode == "step":
-        function = jax.jit(functools.partial(accuracy.training_step, attention))
-    else:
-        function, inputs = jax.jit(lambda *arrays: (attention(*arrays),)), inputs[:3]
-    compiled = function.lower(*inputs).compile()
-    return Runner(lambda: compiled(*inputs), jax.block_until_ready, np.asarray)
+    def function(inputs: Inputs) -> Arrays:
+        attention = functools.partial(attend, module, workload, inputs.given)
+        if mode == "step":
+            return accuracy.training_step(attention, inputs.trained, inputs.d_out)
+        return {"out": attention(inputs.trained)}
+
+    chosen = {"JAX_ATTN_KERNELS": workload.kernels} if workload.kernels else {}
+    with mock.patch.dict(os.environ, chosen):
+        compiled = jax.jit(function).lower(inputs).compile()
+    return Runner(lambda: compiled(inputs), jax.block_until_ready, np.asarray)
 
 
 def _in_torch(
-    attend: Callable[..., Any], module: Any, workload: Workload, mode: str, inputs: Sequence[Array]
+    attend: Callable[..., Any], module: Any, workload: Workload, mode: str, inputs: Inputs
 ) -> Runner:
+    if workload.bias:
+        raise NotImplementedError("has no bias")
     torch = importlib.import_module("torch")
-    *tensors, d_out = (torch.from_dlpack(array) for array in jax.block_until_ready(inputs))
-    for tensor in tensors:
-        tensor.requires_grad_(mode == "step")
+    jax.block_until_ready(inputs)
+    trained = {name: torch.from_dlpack(x).requires_grad_(mode == "step") for name, x in inputs.trained.items()}
+    given = {"offsets": torch.from_dlpack(inputs.given["offsets"])} if workload.sequences else {}
+    d_out = torch.from_dlpack(inputs.d_out)
 
-    def start() -> Sequence[Any]:
-        out = attend(module, workload, *tensors)
-        return (out, *torch.autograd.grad(out, tensors, d_out)) if mode == "step" else (out,)
+    def start() -> dict[str, Any]:
+        out = attend(module, workload, given, trained)
+        if mode != "step":
+            return {"out": out}
+        gradients = torch.autograd.grad(out, list(trained.values()), d_out)
+        return {"out": out} | dict(zip(trained, gradients, strict=True))
 
     return Runner(
         start,
@@ -71,53 +81,89 @@ def _in_torch(
     )
 
 
-def _ours(_: Any, workload: Workload, *arrays: Array) -> Array:
-    query, key, value = arrays
-    return jax_attn.dot_product_attention(
-        query, key, value, implementation="fused", **workload.options
+def _tokens(trained: dict[str, Any]) -> tuple[Any, Any, Any]:
+    return trained["query"], trained["key"], trained["value"]
+
+
+def _packed_tokens(trained: dict[str, Any]) -> tuple[Any, Any, Any]:
+    query, key, value = _tokens(trained)
+    return query[0], key[0], value[0]
+
+
+def ours(_: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
+    options = workload.own_options | {
+        "implementation": "fused",
+        "sinks": trained.get("sinks"),
+        "dropout_rng": given["dropout_rng"],
+    }
+    if workload.sequences and workload.packed_as == "offsets":
+        query, key, value = _packed_tokens(trained)
+        return jax_attn.varlen_attention(query, key, value, given["offsets"], **options)[None]
+    if workload.sequences:
+        argument = "mask" if workload.packed_as == "mask" else "segment_ids"
+        options[argument] = given[workload.packed_as]
+    return jax_attn.dot_product_attention(*_tokens(trained), trained.get("bias"), **options)
+
+
+def _like_stock(module: Any, workload: Workload, given: Arrays, trained: Arrays, **more: Any) -> Array:
+    return module.dot_product_attention(
+        *_tokens(trained), trained.get("bias"), given.get("mask"), **workload.options, **more
     )
 
 
-def _stock(implementation: str, module: Any, workload: Workload, *arrays: Array) -> Array:
-    return module.dot_product_attention(*arrays, implementation=implementation, **workload.options)
+def _xla(module: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
+    if workload.batch * workload.heads * workload.length**2 > _MOST_LOGITS_IN_MEMORY:
+        raise NotImplementedError("would hold too many logits")
+    return _like_stock(module, workload, given, trained, implementation="xla")
 
 
-def _tokamax(module: Any, workload: Workload, *arrays: Array) -> Array:
-    return module.dot_product_attention(*arrays, **workload.options)
-
-
-def _flash_attention_jax(module: Any, workload: Workload, *arrays: Array) -> Array:
+def _flash_attention_jax(module: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
     if workload.head_size != 128:
         raise NotImplementedError("built for head size 128 only")
-    window = workload.window or (-1, -1)
-    return module.flash_mha(*arrays, is_causal=workload.causal, window_size=window)
+    options = {"is_causal": workload.causal, "window_size": workload.window or (-1, -1)}
+    if not workload.sequences:
+        return module.flash_mha(*_tokens(trained), **options)
+    longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(workload.sequences))
+    return module.flash_mha_varlen(*_packed_tokens(trained), given["offsets"], **longest, **options)[None]
 
 
-def _flash_attention_torch(module: Any, workload: Workload, *tensors: Any) -> Any:
-    if tensors[0].requires_grad or workload.window:
+def _flash_attention_torch(module: Any, workload: Workload, given: Any, trained: Any) -> Any:
+    if trained["query"].requires_grad or workload.window:
         raise NotImplementedError("built for the forward pass without windows")
-    return module.flash_attn_func(*tensors, causal=workload.causal)
+    if not workload.sequences:
+        return module.flash_attn_func(*_tokens(trained), causal=workload.causal)
+    both_sides = (*[given["offsets"]] * 2, *[max(workload.sequences)] * 2)
+    return module.flash_attn_varlen_func(*_packed_tokens(trained), *both_sides, causal=workload.causal)[None]
 
 
-def _torch(module: Any, workload: Workload, *tensors: Any) -> Any:
-    if workload.window:
-        raise NotImplementedError("has no windows")
+def _torch(module: Any, workload: Workload, _: Any, trained: Any) -> Any:
+    if workload.window or workload.sequences:
+        raise NotImplementedError("has no windows and no packed sequences")
     return module.nn.functional.scaled_dot_product_attention(
-        *(tensor.transpose(1, 2) for tensor in tensors),
+        *(tensor.transpose(1, 2) for tensor in _tokens(trained)),
         is_causal=workload.causal,
         enable_gqa=workload.heads != workload.key_heads,
     ).transpose(1, 2)
 
 
+def _torch_flash_attention_2(module: Any, *arguments: Any) -> Any:
+    backends = importlib.import_module("torch.nn.attention")
+    with backends.sdpa_kernel(backends.SDPBackend.FLASH_ATTENTION):
+        return _torch(module, *arguments)
+
+
+_cudnn = functools.partial(_like_stock, implementation="cudnn")
+
 CONTESTANTS = tuple(
     Contestant(name, platforms, module, functools.partial(framework, attend))
     for name, platforms, module, framework, attend in (
-        (OURS, ("gpu", "cpu"), "jax_attn", _in_jax, _ours),
-        ("cudnn", ("gpu",), "jax.nn", _in_jax, functools.partial(_stock, "cudnn")),
+        (OURS, ("gpu", "cpu"), "jax_attn", _in_jax, ours),
+        ("cudnn", ("gpu",), "jax.nn", _in_jax, _cudnn),
         ("fa3", ("gpu",), "fa3_fwd_interface", _in_torch, _flash_attention_torch),
         ("fa3-jax", ("gpu",), "flash_attn3_jax", _in_jax, _flash_attention_jax),
-        ("tokamax", ("gpu",), "tokamax", _in_jax, _tokamax),
-        ("jax.nn", ("cpu",), "jax.nn", _in_jax, functools.partial(_stock, "xla")),
+        ("tokamax", ("gpu",), "tokamax", _in_jax, _like_stock),
+        ("fa2", ("gpu",), "torch", _in_torch, _torch_flash_attention_2),
+        ("jax.nn", ("gpu", "cpu"), "jax.nn", _in_jax, _xla),
         ("torch", ("cpu",), "torch", _in_torch, _torch),
     )
 )

@@ -19,23 +19,49 @@ class Result:
     contestant: str
     seconds: float | None = None
     flops_per_second: float | None = None
-    relative_errors: list[float] | None = None  # of out, and in a step of dq, dk and dv
+    relative_errors: list[float] | None = None  # of out, and in a step of each gradient
     failure: str | None = None
+
+
+def _markdown(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 class Report:
     def __init__(self, workloads: Sequence[Workload], results: Sequence[Result], unit: str) -> None:
-        self.workloads = workloads
+        self.workloads = [workload for workload in workloads if workload.is_task_of_peers]
+        self.variants = [workload for workload in workloads if not workload.is_task_of_peers]
         self.unit = unit
         self.results = {(r.workload, r.mode, r.contestant): r for r in results}
         self.contestants = list(dict.fromkeys(result.contestant for result in results))
 
     def rate(self, workload: Workload, mode: str, contestant: str) -> float | None:
-        rate = self.results[workload.name, mode, contestant].flops_per_second
+        rate = self._result(workload, mode, contestant).flops_per_second
         return rate and rate / {"TFLOP/s": 1e12, "GFLOP/s": 1e9}[self.unit]
 
-    def table(self, mode: str) -> str:
-        """Markdown. Beside each peer's rate stands how many times faster ours is."""
+    def tables(self) -> list[str]:
+        """In Markdown."""
+        tables = [self._against_peers(mode) for mode in MODES]
+        return [*tables, self._costs_of_options()] if self.variants else tables
+
+    def _result(self, workload: Workload, mode: str, contestant: str) -> Result:
+        name = workload.name if contestant == OURS else workload.varies or workload.name
+        return self.results[name, mode, contestant]
+
+    def _costs_of_options(self) -> str:
+        """Beside each variant's rate stands its time, over that of the workload that it varies."""
+
+        def cell(variant: Workload, mode: str) -> str:
+            own, plain = (self.results[name, mode, OURS].seconds for name in (variant.name, str(variant.varies)))
+            return self._cell(variant, mode, OURS) + (f" ({own / plain:.2f})" if own and plain else "")
+
+        rows = [[f"{self.unit} (relative time)", *MODES]]
+        return _markdown(rows + [[v.name, *(cell(v, mode) for mode in MODES)] for v in self.variants])
+
+    def _against_peers(self, mode: str) -> str:
+        """Beside each peer's rate stands how many times faster ours is."""
         rows = [[f"{mode}, {self.unit}", *self.contestants]]
         rows += [
             [workload.name, *(self._cell(workload, mode, name) for name in self.contestants)]
@@ -43,9 +69,7 @@ class Report:
         ]
         rows.append(["geometric mean", *(self._mean(mode, name) for name in self.contestants)])
         rows.append(["largest error", *(self._error(mode, name) for name in self.contestants)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        return _markdown(rows)
 
     def _speedup(self, workload: Workload, mode: str, peer: str) -> float | None:
         ours, theirs = self.rate(workload, mode, OURS), self.rate(workload, mode, peer)
@@ -57,7 +81,7 @@ class Report:
             self._speedup(workload, mode, contestant),
         )
         if rate is None:
-            return "wrong" if self.results[workload.name, mode, contestant].relative_errors else "-"
+            return "wrong" if self._result(workload, mode, contestant).relative_errors else "-"
         return f"{rate:.0f}" + (f" ({speedup:.2f}x)" if speedup else "")
 
     def _mean(self, mode: str, peer: str) -> str:
@@ -66,14 +90,14 @@ class Report:
         return f"{statistics.geometric_mean(measured):.2f}x" if measured else ""
 
     def _error(self, mode: str, contestant: str) -> str:
-        results = (self.results[workload.name, mode, contestant] for workload in self.workloads)
+        results = (self._result(workload, mode, contestant) for workload in self.workloads)
         errors = [error for result in results for error in result.relative_errors or ()]
         return f"{max(errors):.2e}" if errors else ""
 
     def plot(self, path: Path, title: str) -> None:
         """Needs matplotlib."""
         figure = importlib.import_module("matplotlib.figure").Figure(
-            figsize=(max(6, 1.2 * len(self.workloads)), 7), layout="constrained"
+            figsize=(max(6, 0.9 * len(self.workloads)), 7), layout="constrained"
         )
         width = 0.8 / len(self.contestants)
         for axes, mode in zip(figure.subplots(len(MODES), sharex=True), MODES, strict=True):

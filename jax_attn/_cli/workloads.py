@@ -1,12 +1,18 @@
-"""The shapes that the commands run."""
+"""The calls that the commands run."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+
+class Inputs(NamedTuple):
+    trained: dict[str, Array]  # query, key, value, and perhaps bias and sinks
+    given: dict[str, Array]  # not differentiated; each contestant takes what it needs
+    d_out: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,33 +27,91 @@ class Workload:
     window: tuple[int, int] | None = None
     dtype: str = "bfloat16"
     in_mean: bool = True
+    value_head_size: int | None = None
+    # The lengths of packed sequences, and the form in which our kernels get them.
+    sequences: tuple[int, ...] = ()
+    packed_as: Literal["offsets", "segments", "mask"] = "offsets"
+    bias: bool = False  # (1, N, T, S), with its gradient
+    soft_cap: float | None = None
+    sinks: bool = False
+    dropout_rate: float = 0.0
+    reproducible: bool = False
+    kernels: str | None = None  # for JAX_ATTN_KERNELS
+    # A variant has no peers of its own, and is timed in the same rounds as the workload it varies.
+    varies: str | None = None
+
+    def variant(self, suffix: str, **changes: Any) -> "Workload":
+        name = f"{self.name}-{suffix}"
+        return dataclasses.replace(self, name=name, varies=self.name, in_mean=False, **changes)
 
     @property
     def options(self) -> dict[str, Any]:
+        """Those that `jax.nn.dot_product_attention` has too."""
         return {"is_causal": self.causal, "local_window_size": self.window}
 
+    @property
+    def own_options(self) -> dict[str, Any]:
+        return self.options | {
+            "logits_soft_cap": self.soft_cap,
+            "dropout_rate": self.dropout_rate,
+            "reproducible": self.reproducible,
+        }
+
+    @property
+    def is_task_of_peers(self) -> bool:
+        """Whether a variant asks for just what the peers give on the workload that it varies."""
+        changes = (self.value_head_size, self.soft_cap, self.sinks, self.dropout_rate)
+        return not any((*changes, self.reproducible))
+
     def flops(self, mode: str) -> float:
-        """4 x visible pairs x heads x head size forward, and 3.5 times that for a step."""
-        left, right = self.window or (self.length, self.length)
-        rows = np.arange(self.length)
-        last = np.minimum(rows + (0 if self.causal else right), self.length - 1)
-        pairs = int((last - np.maximum(rows - left, 0) + 1).sum())
-        return (3.5 if mode == "step" else 1) * 4 * self.batch * pairs * self.heads * self.head_size
+        """2 x visible pairs x heads x both head sizes forward, and 3.5 times that for a step."""
+        pairs = sum(map(self._visible_pairs, self.sequences or (self.length,)))
+        channels = self.head_size + (self.value_head_size or self.head_size)
+        return (3.5 if mode == "step" else 1) * 2 * self.batch * pairs * self.heads * channels
 
-    def draw(self) -> tuple[Array, ...]:
-        """Query, key, value and the output's cotangent."""
+    def _visible_pairs(self, length: int) -> int:
+        left, right = self.window or (length, length)
+        rows = np.arange(length)
+        last = np.minimum(rows + (0 if self.causal else right), length - 1)
+        return int((last - np.maximum(rows - left, 0) + 1).sum())
+
+    def draw(self) -> Inputs:
+        tokens, value_size = (self.batch, self.length), self.value_head_size or self.head_size
+        shapes = {
+            "query": (*tokens, self.heads, self.head_size),
+            "key": (*tokens, self.key_heads, self.head_size),
+            "value": (*tokens, self.key_heads, value_size),
+            "d_out": (*tokens, self.heads, value_size),
+            "bias": (1, self.heads, self.length, self.length) if self.bias else None,
+            "sinks": (self.heads,) if self.sinks else None,
+        }
         # JAX's own bfloat16 normals take only 128 values, which would flatter speed and error.
-        heads = (self.heads, self.key_heads, self.key_heads, self.heads)
-        return tuple(
-            jax.random.normal(
-                jax.random.key(seed), (self.batch, self.length, count, self.head_size), jnp.float32
-            ).astype(self.dtype)
-            for seed, count in enumerate(heads)
-        )
+        arrays = {
+            name: jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(self.dtype)
+            for seed, (name, shape) in enumerate(shapes.items())
+            if shape
+        }
+        d_out = arrays.pop("d_out")
+        return Inputs(arrays, {"dropout_rng": jax.random.key(9)} | self._packing(), d_out)
+
+    def _packing(self) -> dict[str, Array]:
+        if not self.sequences:
+            return {}
+        ids = jnp.asarray(np.repeat(np.arange(len(self.sequences), dtype=np.int32), self.sequences))
+        return {
+            "offsets": jnp.asarray(np.cumsum((0, *self.sequences), dtype=np.int32)),
+            "segments": jnp.broadcast_to(ids, (self.batch, self.length)),
+            "mask": (ids[:, None] == ids[None, :])[None, None],
+        }
 
 
+_LLAMA = Workload("llama-8k", 2, 8192, 32, 8, 128, causal=True)
+_PACK = (3000, 117, 1500, 640, 4096, 33, 900, 2200, 310, 1288, 2300)
+_PACKED = Workload("packed-16k", 1, 16384, 32, 8, 128, causal=True, sequences=_PACK, in_mean=False)
+
+# The means are over the dense rows.
 GPU_WORKLOADS = (
-    Workload("llama-8k", 2, 8192, 32, 8, 128, causal=True),
+    _LLAMA,
     Workload("causal-1k", 16, 1024, 16, 16, 128, causal=True),
     Workload("causal-32k", 1, 32768, 16, 16, 128, causal=True),
     Workload("dit-8k", 2, 8192, 24, 24, 128),
@@ -58,6 +122,17 @@ GPU_WORKLOADS = (
     Workload("window-1k-of-16k", 1, 16384, 32, 8, 128, causal=True, window=(1023, 0)),
     # cuDNN refuses to train at an odd length, so this row would tilt the means.
     Workload("vit-197", 256, 197, 12, 12, 64, in_mean=False),
+    _PACKED,
+    _PACKED.variant("segments", packed_as="segments"),
+    _PACKED.variant("mask", packed_as="mask"),
+    Workload("pair-bias-384", 384, 384, 4, 4, 32, bias=True, in_mean=False),
+    Workload("f32-causal-2k", 8, 2048, 12, 12, 64, causal=True, dtype="float32", in_mean=False),
+    _LLAMA.variant("sm80", kernels="sm80"),
+    _LLAMA.variant("soft-cap", soft_cap=50.0),
+    _LLAMA.variant("sinks", sinks=True),
+    _LLAMA.variant("dropout", dropout_rate=0.1),
+    _LLAMA.variant("reproducible", reproducible=True),
+    _LLAMA.variant("192-128", head_size=192, value_head_size=128),
 )
 CPU_WORKLOADS = (
     Workload("cpu-2k", 1, 2048, 8, 8, 64, dtype="float32"),

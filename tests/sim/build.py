@@ -49,7 +49,13 @@ def _compile(cpp, folder, library):
         target = folder / f"{source.parent.name}_{source.stem}.o"
         flags = {".cu": KERNEL_FLAGS}.get(source.suffix, [])
         flags = MACHINE_FLAGS if source.parent.name == "machine" else flags
-        subprocess.run([*compiler, *includes, *flags, "-c", source, "-o", target], check=True)
+        command = [*compiler, *includes, *flags, source]
+        text = subprocess.check_output([*command, "-E"]) + f"{command} {platform.node()}".encode()
+        record, digest = target.with_suffix(".digest"), hashlib.sha256(text).hexdigest()
+        if not (record.exists() and record.read_text() == digest):
+            record.unlink(missing_ok=True)
+            subprocess.run([*command, "-c", "-o", target], check=True)
+            record.write_text(digest)
         return target
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -69,7 +69,7 @@ struct MapStorage {
 
 // A block makes one word of the map. A lane judges one of its tiles by the band and the segments,
 // and then the warps share out the reading of the mask under the tiles that remain.
-__global__ void __launch_bounds__(kMaskWarps* warp::kThreads)
+__global__ void __launch_bounds__(kMaskWarps* warp::kThreads, 2)
     map_kernel(const __grid_constant__ PlanningParams params) {
   const Problem& problem = params.problem;
   const gpu::DeviceTables& tables = params.work.tables;
@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(kMaskWarps* warp::kThreads)
 
   if (problem.mask) {
     gpu::MapWord found{};
-    for (int i = warp::index(); i < kWordBits; i += kMaskWarps) {
+    const int own_warp = warp::index();
+    for (int i = own_warp; i < kWordBits; i += kMaskWarps) {
       if (!(word.visited >> i & 1)) continue;
       const Interval columns = streamed.span(first_tile + i);
       const Coverage read = side == Side::kQueries
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kMaskWarps* warp::kThreads)
       found.partial |= uint32_t{read.hidden} << i;
     }
     MapStorage& shared = ptx::shared_storage<MapStorage>();
-    if (warp::lane() == 0) shared.found[warp::index()] = found;
+    if (warp::lane() == 0) shared.found[own_warp] = found;
     ptx::sync_block();
     word.visited = 0;
     for (const gpu::MapWord& part : shared.found) {

@@ -108,7 +108,7 @@ class BiasGradientBlock {
 
     const Interval unmasked = term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
     const bool crosses_band = !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile));
-    warp::differentiate_softmax<true, warp::GradientOf::kBias>(
+    warp::differentiate_softmax<true, GradientOf::kBias>(
         scores[0], d_weights[0], tile, tile.template pattern<true>(crosses_band, problem.has_pattern()),
         statistics, params_.buffers.lse, problem.scale(term.corner.batch));
     sums_.for_each([&](float& sum, int row, int column) { sum += d_weights[0].at(row, column); });

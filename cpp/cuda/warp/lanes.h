@@ -9,7 +9,9 @@ namespace jax_attn::warp {
 inline constexpr int kThreads = 32;
 inline constexpr int kQuadLanes = 4;
 
+// By the whole warp at once.
 JAX_ATTN_DEVICE int index() { return ptx::uniform(ptx::thread_index() / kThreads); }
+
 JAX_ATTN_DEVICE int lane() { return ptx::thread_index() % kThreads; }
 JAX_ATTN_DEVICE int lane_in_quad() { return ptx::thread_index() % kQuadLanes; }
 JAX_ATTN_DEVICE int quad() { return lane() / kQuadLanes; }
