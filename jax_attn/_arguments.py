@@ -14,6 +14,7 @@ from jax_attn._conversions import as_array, as_ids, as_int32, wide_dtype
 from jax_attn._options import Options
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
+_LARGEST_CAP = 1e30  # beyond it a cap changes no logit, and dividing by it would underflow
 
 
 def normalise(
@@ -187,7 +188,7 @@ def _soft_cap(cap: Any) -> float | None:
     limits = jnp.finfo(jnp.float32)
     if not float(limits.tiny) <= float(cap) <= float(limits.max):
         raise ValueError(f"logits_soft_cap must be positive and finite in float32, got {cap}")
-    return float(cap)
+    return float(cap) if cap <= _LARGEST_CAP else None
 
 
 def _sinks(value: Any, batch: int, heads: int) -> Array:

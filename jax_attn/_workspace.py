@@ -50,11 +50,12 @@ def _hopper_sums(operands: Arrays, options: Options) -> int:
     has_features = bool(_FEATURES & operands.keys()) or options.soft_cap is not None
     tile = 64 if bucket > 64 else 96 if has_features else 128
     rows = (ceil_div(queries, tile) + _packed_sequences(operands)) * tile
+    per_query = _STATISTICS_PER_QUERY + has_features  # and a word for dropout
     if options.reproducible:
-        return heads * rows * _STATISTICS_PER_QUERY
+        return heads * rows * per_query
     # A group of heads may be split between blocks.
     split = keys * key_heads * (head_size + value_head_size) if heads != key_heads else 0
-    return heads * rows * (bucket + _STATISTICS_PER_QUERY) + split
+    return heads * rows * (bucket + per_query) + split
 
 
 def _tables(operands: Arrays, held: str, streamed: str) -> int:

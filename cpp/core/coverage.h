@@ -59,7 +59,7 @@ struct alignas(16) SegmentSummary {
 JAX_ATTN_INLINE Coverage mask_coverage(const BitMask& mask, const Sequence& sequence, int head,
                                        int query, Interval keys) {
   const Interval seen = keys.intersect(sequence.visibility.seen_by(query));
-  const BitMask::Row row = mask.row(sequence.batch, head, query);
+  const BitMask::Row row = mask.first_row(sequence.batch, head).down(query);
   uint32_t shown = 0, hidden = 0;
   for (int key = seen.begin; key < seen.end; key += kWordBits) {
     const uint32_t bits = row.from(key), counted = low_bits(lesser(seen.end - key, kWordBits));

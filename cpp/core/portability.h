@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 // Inlining is forced on the host too. The CPU kernels are compiled once per instruction set, and
 // the linker would be free to give every caller an out-of-line AVX-512 copy.
@@ -14,6 +15,12 @@
 #endif
 
 namespace jax_attn {
+
+// Stands in for a member that a kernel does not need.
+struct Absent {};
+
+template <bool kPresent, class T>
+using OnlyIf = std::conditional_t<kPresent, T, Absent>;
 
 inline constexpr float kInfinity = __builtin_huge_valf();
 inline constexpr float kLog2E = 1.4426950408889634f;

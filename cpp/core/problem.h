@@ -71,9 +71,6 @@ struct Problem {
 
   JAX_ATTN_INLINE bool is_packed() const { return boundaries > 0; }
   JAX_ATTN_INLINE bool has_pattern() const { return mask || query_segments; }
-  JAX_ATTN_INLINE bool acts_on_single_scores() const {
-    return has_pattern() || bias || dropout || soft_cap != 0.0f;
-  }
 
   JAX_ATTN_INLINE Layout query_layout() const { return {batch, queries, query_heads, head_size}; }
   JAX_ATTN_INLINE Layout key_layout() const { return {batch, keys, key_heads, head_size}; }

@@ -45,6 +45,9 @@ struct BitMask {
   struct Row {
     const uint32_t* words;
     int last;
+    int stride;
+
+    JAX_ATTN_INLINE Row down(int queries) const { return {words + int64_t{queries} * stride, last, stride}; }
 
     // The bits of 32 keys from any position. Those of keys that do not exist are arbitrary.
     JAX_ATTN_INLINE uint32_t from(int key) const {
@@ -56,9 +59,8 @@ struct BitMask {
 
   JAX_ATTN_INLINE explicit operator bool() const { return words != nullptr; }
 
-  JAX_ATTN_INLINE Row row(int batch, int head, int query) const {
-    return {words + shape.plane_offset(batch, head) + int64_t{query} * shape.row_stride(),
-            shape.columns - 1};
+  JAX_ATTN_INLINE Row first_row(int batch, int head) const {
+    return {words + shape.plane_offset(batch, head), shape.columns - 1, shape.row_stride()};
   }
 };
 

@@ -113,7 +113,7 @@ class ScoreBlock {
 
   void hide_by_mask(View scores, float replacement) const {
     for_each_query(scores, [&](int query, View row) {
-      const BitMask::Row bits = problem_.mask.row(sequence_.batch, head_, query);
+      const BitMask::Row bits = problem_.mask.first_row(sequence_.batch, head_).down(query);
       for (int first = 0; first < keys().size(); first += kWordBits) {
         uint32_t hidden = ~bits.from(keys().begin + first) & low_bits(lesser(keys().size() - first, kWordBits));
         for (; hidden != 0; hidden &= hidden - 1) *row.at(0, first + __builtin_ctz(hidden)) = replacement;

@@ -31,6 +31,9 @@ void require_kernels(const Problem& problem, int family, const Device& device) {
     throw std::invalid_argument("the program was lowered with JAX_ATTN_KERNELS=sm" +
                                 std::to_string(family) + ", which this build cannot run on " + gpu);
   }
+  if (int64_t{problem.query_heads} * problem.widest_head() > kMaxPosition) {
+    throw std::invalid_argument("the heads of one token may have at most 2^30 channels in all");
+  }
   for (const int size : {problem.head_size, problem.value_head_size}) {
     if (size > kMaxHeadSize || size % kHeadSizeMultiple != 0) {
       throw std::invalid_argument(
@@ -45,10 +48,8 @@ bool takes_hopper(const Problem& problem, int family, const Device& device) {
       problem.element_type == ElementType::kFloat32) {
     return false;
   }
-  // With heads this small the work is in the bias, which the portable kernels load four times as wide.
-  constexpr int kSmallHeadSize = 32;
-  const bool is_bound_by_bias = problem.bias && problem.widest_head() <= kSmallHeadSize;
-  return kHasHopperKernels && (family == sm90::kComputeCapability || !is_bound_by_bias);
+  // With small heads the work is in the bias, which only the portable kernels load ahead.
+  return kHasHopperKernels && (family == sm90::kComputeCapability || !sm80::stages_bias(problem));
 }
 
 }  // namespace
@@ -66,8 +67,10 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, int family
                                           : StatisticsArrays{.delta = buffers.delta};
   if (!on_hopper) {
     gather_statistics(problem, buffers, statistics, context.stream);
-    sm80::backward<Side::kKeys>(problem, buffers, statistics, context);
-    sm80::backward<Side::kQueries>(problem, buffers, statistics, context);
+    if (problem.reproducible || !sm80::try_backward_at_once(problem, buffers, statistics, context)) {
+      sm80::backward<Side::kKeys>(problem, buffers, statistics, context);
+      sm80::backward<Side::kQueries>(problem, buffers, statistics, context);
+    }
   } else if constexpr (kHasHopperKernels) {
     sm90::backward(problem, buffers, statistics, context);
   }

@@ -38,7 +38,8 @@ Device Device::describe(int ordinal) {
   return {.compute_capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
                                 attribute(cudaDevAttrComputeCapabilityMinor, ordinal),
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, ordinal),
-          .l2_bytes = attribute(cudaDevAttrL2CacheSize, ordinal)};
+          .l2_bytes = attribute(cudaDevAttrL2CacheSize, ordinal),
+ .block_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal)};
 }
 
 CUtensorMap make_tensor_map(const void* data, Layout layout, int rows, bool packed) {

@@ -18,6 +18,7 @@ struct Device {
   int compute_capability;  // 90 for 9.0
   int multiprocessors;
   int64_t l2_bytes;
+  int block_shared_bytes;  // the most that a block may ask for
 
   static Device describe(int ordinal);
 };

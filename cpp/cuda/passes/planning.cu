@@ -8,6 +8,12 @@ namespace {
 // both read, and the streams that pass through once need room too.
 int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
 
+// A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
+bool shares_large_bias(const Problem& problem, const Device& device) {
+  const Broadcast& shape = problem.bias.shape;
+  return problem.bias && shape.sharers > 1 && double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
+}
+
 // A section is as many heads as keep what they stream in L2.
 Schedule make_schedule(const Problem& problem, const WorkRequest& request, const Device& device) {
   const Side side = request.shape.side;
@@ -15,7 +21,7 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   const int slots = TileSlots{problem, side, request.shape.held}.count();
   checked_work_count(int64_t{problem.batch} * heads * slots);
 
-  const bool batch_first = problem.bias && problem.bias.shape.sharers > 1;
+  const bool batch_first = shares_large_bias(problem, device);
   const int64_t bytes = problem.length(other(side)) * request.token_bytes * request.heads_per_item;
   int64_t fitting = greater<int64_t>(section_bytes(device) / bytes, 1);
   if (side == Side::kQueries && !batch_first) fitting *= problem.group_size();
@@ -25,7 +31,7 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   const bool last_tile_first = side == Side::kQueries ? last_rows_see_more(band, true)
                                                       : last_rows_see_more(band.transposed(), false);
   Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting, last_tile_first);
-  schedule.batch_first = batch_first && knob("BATCHFIRST", 1);
+  schedule.batch_first = batch_first;
   return schedule;
 }
 

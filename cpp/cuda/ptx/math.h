@@ -35,6 +35,11 @@ JAX_ATTN_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 JAX_ATTN_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 JAX_ATTN_DEVICE float float_from(uint32_t bits) { return __uint_as_float(bits); }
 
+// One predicated instruction, where the compiler would select and then add.
+JAX_ATTN_DEVICE void set_bits_if(bool condition, uint32_t& word, uint32_t bits) {
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p or.b32 %0, %0, %2; }" : "+r"(word) : "r"(int{condition}), "r"(bits));
+}
+
 // To nearest, ties away from zero. The low 13 bits of the result are zero.
 JAX_ATTN_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   uint32_t rounded;
@@ -54,15 +59,16 @@ JAX_ATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// The low (0) or the high (1) element of a pair.
 template <class Element>
-JAX_ATTN_DEVICE float widen(uint16_t bits) {
-  float value;
+JAX_ATTN_DEVICE float widen(uint32_t pair, int half = 0) {
   if constexpr (std::is_same_v<Element, BFloat16>) {
-    asm("mov.b32 %0, {0, %1};" : "=f"(value) : "h"(bits));
+    return float_from(half == 0 ? pair << 16 : pair & 0xffff0000);
   } else {
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pair >> 16 * half)));
+    return value;
   }
-  return value;
 }
 
 }  // namespace jax_attn::ptx

@@ -64,6 +64,21 @@ JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
                : "memory");
 }
 
+// The floats that one reduction can add. Those of vectors came with Hopper.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr int kReductionWidth = 4;
+
+JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
+  reduce_add(reinterpret_cast<float4*>(address), {values[0], values[1], values[2], values[3]});
+}
+#else
+inline constexpr int kReductionWidth = 1;
+
+JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(values[0]) : "memory");
+}
+#endif
+
 // Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
 JAX_ATTN_DEVICE void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -84,6 +99,14 @@ JAX_ATTN_DEVICE void load_shared_words(uint32_t (&words)[4], uint32_t address) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(address)
                : "memory");
+}
+
+JAX_ATTN_DEVICE void store_shared_words(uint32_t address, const uint32_t (&words)[1]) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(words[0]) : "memory");
+}
+
+JAX_ATTN_DEVICE void store_shared_words(uint32_t address, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
 }
 
 JAX_ATTN_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {

@@ -17,6 +17,9 @@ JAX_ATTN_DEVICE uint32_t thread_index() {
   return index;
 }
 
+// For the addresses that every step of a loop needs, which are worth their registers.
+JAX_ATTN_DEVICE uint32_t held_thread_index() { return threadIdx.x; }
+
 JAX_ATTN_DEVICE int block_index() { return blockIdx.x; }
 JAX_ATTN_DEVICE int block_count() { return gridDim.x; }
 
@@ -49,6 +52,12 @@ JAX_ATTN_DEVICE bool elect_one() {
 // issued, so this keeps uses of `value` from moving across the fence or the wait beside it.
 JAX_ATTN_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 JAX_ATTN_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// Likewise, this keeps an address from being computed anew for each load near it.
+template <class T>
+JAX_ATTN_DEVICE void pin(T*& address) {
+  asm("" : "+l"(address));
+}
 
 JAX_ATTN_DEVICE void sync_warp() { __syncwarp(); }
 JAX_ATTN_DEVICE void sync_block() { __syncthreads(); }

@@ -3,20 +3,25 @@
 //   queries held:  dQ += dS K                    keys held:  dK += dS' Q,  dV += P' dO
 //
 // Either way the held side is the rows of the scores, so P and dS feed the sums from the registers
-// that they are born in. Nothing is added atomically, and every result repeats bit for bit.
+// that they are born in. Two launches thus need no atomics, and repeat bit for bit. One launch that
+// holds keys can give dQ as well, by way of query_sums.h, in five products instead of seven.
 #pragma once
 
 #include "cuda/sm80/attention.h"
+#include "cuda/sm80/query_sums.h"
 #include "cuda/sm80/side_tiles.h"
+#include "cuda/sm80/staged_bias.h"
 #include "cuda/warp/softmax_gradient.h"
 
 namespace jax_attn::sm80 {
 
+template <class Tiles>
 struct BackwardParams {
   Problem problem;
   BackwardBuffers buffers;
   cuda::StatisticsArrays statistics;
   gpu::WorkList work;
+  OnlyIf<Tiles::kSumsQueries, QuerySums<Tiles>> query_sums;
 };
 
 template <class Tiles>
@@ -24,27 +29,35 @@ class BackwardBlock {
   using Element = typename Tiles::Element;
   using Math = typename Tiles::Math;
   using Scores = typename Tiles::Scores;
+  using Features = typename Tiles::Features;
   static constexpr int kFragments = Tiles::kFragments;
   static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
   static constexpr int kChannels = Tiles::kHeadSize / Tiles::kChannelWarps;
   static constexpr int kValueChannels = Tiles::kValueSize / Tiles::kChannelWarps;
+
+  static constexpr int kNoStage = -1;
+
+  // What a step needs of each query. Only a staged bias has the log-sum-exp staged with it.
+  enum Statistic { kNormaliser, kDelta, kLogSum };
+  static constexpr int kStatistics = Tiles::kStagesBias ? 3 : 2;
 
  public:
   struct Storage {
     SideTiles<Element, Tiles::kHeld, Tiles::kHeadSize, Tiles::kValueSize> held;
     SideTiles<Element, Tiles::kStreamed, Tiles::kHeadSize, Tiles::kValueSize, Scores::kRun>
         streamed[Tiles::kStages];
-    // Of the streamed queries.
-    float normaliser[Tiles::kStages][Tiles::kStreamed];
-    float delta[Tiles::kStages][Tiles::kStreamed];
+    OnlyIf<Tiles::kStagesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
+    OnlyIf<Tiles::kSumsQueries, ScoreGradientTile<Tiles>[Tiles::kStages]> d_scores;
+    alignas(16) float statistics[Tiles::kStages][kStatistics][Tiles::kStreamed];  // of the streamed queries
     gpu::Plan plan;
   };
 
-  JAX_ATTN_DEVICE BackwardBlock(const BackwardParams& params, Storage& shared)
+  JAX_ATTN_DEVICE BackwardBlock(const BackwardParams<Tiles>& params, Storage& shared)
       : params_(params),
         shared_(shared),
         plan_(shared.plan),
         rows_(params.problem, plan_),
+        scale_(plan_.scale),
         first_channel_(Tiles::kChannelWarps == 1 ? 0 : warp::index() / Tiles::kRowWarps * kChannels) {
     clear(d_held_);
     clear(d_value_);
@@ -64,49 +77,71 @@ class BackwardBlock {
   }
 
  private:
-  using Statistics = warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn, warp::PerRow>>;
-
   JAX_ATTN_DEVICE SideRows<Element> side_rows(Side side, int head) const {
     return SideRows<Element>::of(params_.problem, params_.buffers, plan_.sequence, side, head);
   }
 
+  JAX_ATTN_DEVICE const float* array_of(int statistic) const {
+    if (statistic == kLogSum) return params_.buffers.lse;
+    return statistic == kDelta ? params_.statistics.delta : params_.statistics.normaliser;
+  }
+
+  JAX_ATTN_DEVICE auto per_query(Statistic statistic, int fragment, int stage) const {
+    if constexpr (kHoldsKeys) {
+      return warp::PerColumn{shared_.statistics[stage][statistic]};
+    } else {
+      return row_statistics_[fragment][statistic];
+    }
+  }
+
   JAX_ATTN_DEVICE void sweep(int head) {
     const SideRows<Element> streamed = side_rows(other(Tiles::kSide), head);
-    Statistics statistics[kFragments];
+    const auto bias = bias_source<Tiles>(params_.problem, plan_, head);
     if constexpr (!kHoldsKeys) {
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        statistics[i] = Statistics::load(params_.statistics, rows_.tile(i, head, {}));
+      for (int i = 0; i < kFragments * kStatistics; ++i) {
+        const int fragment = i / kStatistics, statistic = i % kStatistics;
+        row_statistics_[fragment][statistic] = warp::PerRow::read(array_of(statistic), rows_.tile(fragment, head, {}));
       }
     }
+    int last_stage = kNoStage, last_query = 0;
     for_each_step<Tiles>(
         params_.work, plan_, head,
         [&](gpu::Step step, int stage) {
           shared_.streamed[stage].template start_load<Tiles::kThreads>(streamed, step.first);
+          if constexpr (Tiles::kStagesBias) shared_.bias[stage].start_load(bias, step);
           if constexpr (kHoldsKeys) start_loading_statistics(head, step, stage);
         },
         [&](gpu::Step step, int stage, bool) {
-          if (rows_.see_nothing_of(step)) return;
-          if constexpr (kHoldsKeys) {
-#pragma unroll
-            for (Statistics& own : statistics) own = {{shared_.normaliser[stage]}, {shared_.delta[stage]}};
-          }
-          accumulate(head, step, stage, statistics);
+          if (Tiles::kSumsQueries || !rows_.see_nothing_of(step)) accumulate(head, step, stage);
+          if (last_stage != kNoStage) add_query_gradient(head, last_stage, last_query);
+          last_stage = stage, last_query = step.first;
         });
+    if (!Tiles::kSumsQueries || last_stage == kNoStage) return;
+    ptx::sync_block();
+    add_query_gradient(head, last_stage, last_query);
   }
 
+  // It trails by a step, so that the barrier which brings the next tiles also brings everyone's dS.
+  JAX_ATTN_DEVICE void add_query_gradient(int head, int stage, int first_query) const {
+    if constexpr (Tiles::kSumsQueries) {
+      const QuerySums<Tiles>& sums = params_.query_sums;
+      float* const own = sums.own(params_.problem, plan_.sequence, plan_.place.sequence, head);
+      shared_.d_scores[stage].add_product(shared_.held.for_scores, own + sums.tile_offset(first_query));
+    }
+  }
+
+  // A thread copies one value.
   JAX_ATTN_DEVICE void start_loading_statistics(int head, gpu::Step step, int stage) {
-    const int column = ptx::thread_index(), query = step.first + column;
-    if (column >= Tiles::kStreamed) return;
-    const int64_t row = params_.problem.row_offset(plan_.sequence, head) + query;
-    ptx::copy_async<sizeof(float)>(ptx::shared_address(&shared_.normaliser[stage][column]),
-                                   params_.statistics.normaliser + row, query >= 0);
-    ptx::copy_async<sizeof(float)>(ptx::shared_address(&shared_.delta[stage][column]),
-                                   params_.statistics.delta + row, query >= 0);
+    static_assert(kStatistics * Tiles::kStreamed <= Tiles::kThreads);
+    const int statistic = ptx::thread_index() / Tiles::kStreamed, column = ptx::thread_index() % Tiles::kStreamed;
+    if (statistic >= kStatistics) return;
+    const int query = step.first + column;
+    ptx::copy_async<sizeof(float)>(ptx::shared_address(&shared_.statistics[stage][statistic][column]),
+                                   array_of(statistic) + params_.problem.row_offset(plan_.sequence, head) + query, query >= 0);
   }
 
-  JAX_ATTN_DEVICE void accumulate(int head, gpu::Step step, int stage,
-                                  const Statistics (&statistics)[kFragments]) {
+  JAX_ATTN_DEVICE void accumulate(int head, gpu::Step step, int stage) {
     const auto& streamed = shared_.streamed[stage];
     Scores scores[kFragments], d_weights[kFragments];
     clear(scores);
@@ -114,19 +149,39 @@ class BackwardBlock {
     add_scores<Math>(scores, shared_.held.for_scores, rows_.first_in_tile(), streamed.for_scores);
     add_scores<Math>(d_weights, shared_.held.for_weights, rows_.first_in_tile(), streamed.for_weights);
 
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) differentiate_softmax(head, step, stage, i, scores[i], d_weights[i]);
+    if (step.partial || !rows_.see_all_of(step)) {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        warp::hide_gradient(rows_.tile(i, head, step).template visible<Features>(step.partial), scores[i], d_weights[i]);
+      }
+    }
+
     warp::Operand<Element, Tiles::kStreamed> weights[kFragments], d_scores[kFragments];
-    const bool crosses_band = !rows_.see_all_of(step);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const auto tile = rows_.tile(i, head, step);
-      warp::differentiate_softmax<true>(scores[i], d_weights[i], tile,
-                                        tile.template pattern<true>(crosses_band, step.partial),
-                                        statistics[i], params_.buffers.lse, plan_.scale);
       weights[i].round_from(scores[i]);
       d_scores[i].round_from(d_weights[i]);
+      if constexpr (Tiles::kSumsQueries) shared_.d_scores[stage].write(d_scores[i], rows_.first_in_tile(i));
     }
     if constexpr (kHoldsKeys) add_weighted_rows<Math>(d_value_, weights, streamed.for_weights, first_channel_);
     add_weighted_rows<Math>(d_held_, d_scores, streamed.for_scores, first_channel_);
+  }
+
+  JAX_ATTN_DEVICE void differentiate_softmax(int head, gpu::Step step, int stage, int fragment, Scores& scores, Scores& d_weights) const {
+    const auto tile = rows_.tile(fragment, head, step);
+    const auto add_bias = [&](Scores& own, float factor) {
+      if constexpr (Tiles::kStagesBias) {
+        shared_.bias[stage].add_to(own, rows_.first_in_tile(fragment), factor);
+        warp::subtract_log_sum(own, per_query(kLogSum, fragment, stage).template load<Scores>());
+      } else {
+        warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
+      }
+    };
+    const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn, warp::PerRow>> statistics{
+        per_query(kNormaliser, fragment, stage), per_query(kDelta, fragment, stage)};
+    warp::softmax_gradient<Features, Scores>(params_.problem, scale_, tile.template kept<Features>(), statistics, add_bias).differentiate(scores, d_weights);
   }
 
   JAX_ATTN_DEVICE void store_gradients() {
@@ -134,7 +189,7 @@ class BackwardBlock {
     const BackwardBuffers& buffers = params_.buffers;
     if constexpr (kHoldsKeys) {
       const int head = plan_.head / problem.group_size();
-      store(buffers.d_key, problem.key_layout(), head, d_held_, plan_.scale);
+      store(buffers.d_key, problem.key_layout(), head, d_held_, scale_);
       store(buffers.d_value, problem.value_layout(), head, d_value_, problem.dropout.gain);
     } else {
       store(buffers.d_query, problem.query_layout(), plan_.head, d_held_, problem.query_gradient_scale());
@@ -152,30 +207,36 @@ class BackwardBlock {
     }
   }
 
-  const BackwardParams& params_;
+  const BackwardParams<Tiles>& params_;
   Storage& shared_;
   const gpu::Plan& plan_;
   const WarpRows<Tiles> rows_;
+  const float scale_;
   const int first_channel_;
+  warp::PerRow row_statistics_[kFragments][kStatistics];  // unused if it holds keys
   WeightedSum<Element, kChannels> d_held_[kFragments];
   WeightedSum<Element, kValueChannels> d_value_[kFragments];  // unused unless it holds keys
 };
 
 template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
-    backward_kernel(const __grid_constant__ BackwardParams params) {
+    backward_kernel(const __grid_constant__ BackwardParams<Tiles> params) {
   run_block<Tiles, BackwardBlock<Tiles>>(params);
+}
+
+template <class Tiles>
+void launch_backward(const Problem& problem, const BackwardBuffers& buffers, cuda::StatisticsArrays statistics,
+                     cuda::LaunchContext context, OnlyIf<Tiles::kSumsQueries, QuerySums<Tiles>> query_sums = {}) {
+  const BackwardParams<Tiles> params{problem, buffers, statistics, plan_work<Tiles>(problem, context), query_sums};
+  cuda::launch("the sm80 backward kernel", backward_kernel<Tiles>,
+               grid_for<Tiles, BackwardBlock<Tiles>>(params.work), context.stream, params);
 }
 
 template <Side kHeld>
 void backward(const Problem& problem, const BackwardBuffers& buffers,
               cuda::StatisticsArrays statistics, cuda::LaunchContext context) {
   constexpr Pass kPass = kHeld == Side::kKeys ? Pass::kKeyGradient : Pass::kQueryGradient;
-  with_tiles<kPass>(problem, [&]<class Tiles>(Tiles) {
-    const BackwardParams params{problem, buffers, statistics, plan_work<Tiles>(problem, context)};
-    cuda::launch("the sm80 backward kernel", backward_kernel<Tiles>,
-                 grid_for<Tiles, BackwardBlock<Tiles>>(params.work), context.stream, params);
-  });
+  with_tiles<kPass>(problem, [&]<class Tiles>(Tiles) { launch_backward<Tiles>(problem, buffers, statistics, context); });
 }
 
 }  // namespace jax_attn::sm80

@@ -10,7 +10,9 @@ namespace jax_attn::sm80 {
 
 inline constexpr int kBiasTile = BiasGradientTile::kSize;
 inline constexpr int kBiasThreads = kBiasTile / warp::kRows * warp::kThreads;
-inline constexpr int kBiasResidentBlocks = 3;
+
+template <class Math, class Features>
+inline constexpr int kBiasResidentBlocks = Math::kSplit || Features::may_have(gpu::kDropout) ? 2 : 3;
 
 struct BiasGradientParams {
   Problem problem;
@@ -19,10 +21,11 @@ struct BiasGradientParams {
 };
 
 // No sum here has channels, so one kernel takes heads of any size, a slice at a time.
-template <class Math>
+template <class Math, class Features>
 class BiasGradientBlock {
   using Element = typename Math::Element;
   using Scores = warp::Accumulator<kBiasTile, 8>;
+  using ScoreTile = warp::ScoreTile<Scores, Side::kQueries>;
   static constexpr int kSlice = 32, kStages = 2;
 
  public:
@@ -37,6 +40,7 @@ class BiasGradientBlock {
         tile_(params.problem, params.buffers.d_bias, ptx::block_index()),
         first_row_(warp::index() * warp::kRows) {
     sums_.clear();
+    load_bias();
   }
 
   JAX_ATTN_DEVICE void run() {
@@ -57,6 +61,15 @@ class BiasGradientBlock {
     ScoreCorner corner;
     Sequence sequence;
   };
+
+  // All terms have the same, which is what makes them terms of one sum.
+  JAX_ATTN_DEVICE void load_bias() {
+    const Problem& problem = params_.problem;
+    const ScoreCorner corner = tile_.term(0);
+    const Sequence whole{corner.batch, {}, {}, problem.static_visibility()};
+    bias_.clear();
+    warp::add_bias(bias_, ScoreTile{problem, whole, corner.head, corner.query + first_row_, corner.key}, 0.0f);
+  }
 
   JAX_ATTN_DEVICE bool exists(const Term& term) const { return term.index < tile_.terms.end; }
 
@@ -85,9 +98,11 @@ class BiasGradientBlock {
   // The term's first slice is on its way, and the next term's is when this returns.
   JAX_ATTN_DEVICE void add(const Term& term, const Term& next) {
     const Problem& problem = params_.problem;
-    const warp::ScoreTile<Scores, Side::kQueries> tile{problem, term.sequence, term.corner.head,
+    const ScoreTile tile{problem, term.sequence, term.corner.head,
                                                        term.corner.query + first_row_, term.corner.key};
-    const auto statistics = warp::QueryStatistics<warp::PerRow>::load(params_.statistics, tile);
+    const warp::QueryStatistics<warp::PerRow> statistics{warp::PerRow::read(params_.statistics.normaliser, tile), warp::PerRow::read(params_.statistics.delta, tile)};
+    const warp::PerRow lse = warp::PerRow::read(params_.buffers.lse, tile);
+    const float scale = problem.scale(term.corner.batch);
     Scores scores[1], d_weights[1];
     clear(scores);
     clear(d_weights);
@@ -106,11 +121,16 @@ class BiasGradientBlock {
       add_scores<Math>(d_weights, queries.for_weights, first_row_, keys.for_weights);
     }
 
+    const auto add_bias = [&](Scores& own, float factor) {
+      own.for_each([&](float& x, int row, int column) { x = ptx::fma(x, factor, bias_.at(row, column)); });
+      warp::subtract_log_sum(own, lse);
+    };
+    warp::softmax_gradient<Features, Scores>(problem, scale, tile.template kept<Features>(), statistics, add_bias)
+        .template differentiate<GradientOf::kBias>(scores[0], d_weights[0]);
     const Interval unmasked = term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
-    const bool crosses_band = !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile));
-    warp::differentiate_softmax<true, GradientOf::kBias>(
-        scores[0], d_weights[0], tile, tile.template pattern<true>(crosses_band, problem.has_pattern()),
-        statistics, params_.buffers.lse, problem.scale(term.corner.batch));
+    if (problem.has_pattern() || !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile))) {
+      warp::hide_gradient(tile.template visible<Features>(true), d_weights[0]);
+    }
     sums_.for_each([&](float& sum, int row, int column) { sum += d_weights[0].at(row, column); });
   }
 
@@ -126,7 +146,7 @@ class BiasGradientBlock {
   JAX_ATTN_DEVICE void store_as() {
     const BiasGradient& result = params_.buffers.d_bias;
     const warp::GlobalRows<Stored> corner{static_cast<Stored*>(result.data) + tile_.offset,
-                                          result.shape.columns, {0, tile_.rows}, tile_.columns};
+                                          result.shape.columns, {0, tile_.rows}, {0, tile_.columns}};
     const auto target = corner.from(first_row_ + warp::fragment_row(0), Scores::first_column());
     constexpr int kLength = warp::kChunkElements<Stored>;
 #pragma unroll
@@ -144,13 +164,14 @@ class BiasGradientBlock {
   const BiasGradientTile tile_;
   const int first_row_;
   int stage_ = 0;  // of the last load
+  Scores bias_;
   Scores sums_;
 };
 
-template <class Math>
-__global__ void __launch_bounds__(kBiasThreads, kBiasResidentBlocks)
+template <class Math, class Features>
+__global__ void __launch_bounds__(kBiasThreads, kBiasResidentBlocks<Math, Features>)
     bias_gradient_kernel(const __grid_constant__ BiasGradientParams params) {
-  using Block = BiasGradientBlock<Math>;
+  using Block = BiasGradientBlock<Math, Features>;
   Block(params, ptx::shared_storage<typename Block::Storage>()).run();
 }
 
@@ -158,9 +179,11 @@ void bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
                    cuda::StatisticsArrays statistics, cudaStream_t stream) {
   const int blocks = cuda::checked_work_count(BiasGradientTile::count(buffers.d_bias));
   with_arithmetic(problem, [&]<class Math>(Math) {
-    cuda::launch("the kernel for the bias's gradient", bias_gradient_kernel<Math>,
-                 {blocks, kBiasThreads, sizeof(typename BiasGradientBlock<Math>::Storage)}, stream,
-                 BiasGradientParams{problem, buffers, statistics});
+    gpu::with_first_serving<gpu::Biased, gpu::General>(problem, [&]<class Features>(Features) {
+      cuda::launch("the kernel for the bias's gradient", bias_gradient_kernel<Math, Features>,
+                   {blocks, kBiasThreads, sizeof(typename BiasGradientBlock<Math, Features>::Storage)}, stream,
+                   BiasGradientParams{problem, buffers, statistics});
+    });
   });
 }
 

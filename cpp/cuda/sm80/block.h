@@ -52,21 +52,22 @@ class WarpRows {
         plan_(plan),
         first_in_tile_(warp::index() % Tiles::kRowWarps * Tiles::kWarpRows) {
     const Visibility band = plan.sequence.with_rows(Tiles::kSide);
-    const Interval rows = Interval::of_size(first(0), Tiles::kWarpRows).intersect(band.live_rows());
+    // Rows before the first live one are never stored, and need no mask unless they add to dQ.
+    Interval rows = Interval::of_size(first(0), Tiles::kWarpRows);
+    if (!Tiles::kSumsQueries) rows = rows.intersect(band.live_rows());
     seen_by_any_ = band.seen_by_any(rows);
     seen_by_all_ = band.seen_by_all(rows);
   }
 
-  JAX_ATTN_DEVICE int first_in_tile() const { return first_in_tile_; }
+  JAX_ATTN_DEVICE int first_in_tile(int fragment = 0) const { return first_in_tile_ + fragment * warp::kRows; }
   JAX_ATTN_DEVICE int first(int fragment) const {
-    return plan_.first_row + first_in_tile_ + fragment * warp::kRows;
+    return plan_.first_row + first_in_tile(fragment);
   }
 
   JAX_ATTN_DEVICE bool see_nothing_of(gpu::Step step) const {
     return seen_by_any_.intersect(span(step)).empty();
   }
 
-  // Rows before the first live one are never stored, and so need no mask.
   JAX_ATTN_DEVICE bool see_all_of(gpu::Step step) const { return seen_by_all_.contains(span(step)); }
 
   JAX_ATTN_DEVICE ScoreTile tile(int fragment, int head, gpu::Step step) const {
@@ -89,7 +90,7 @@ class WarpRows {
 template <class Tiles, class Block, class Params>
 JAX_ATTN_DEVICE void run_block(const Params& params) {
   using Storage = typename Block::Storage;
-  static_assert(sizeof(Storage) <= kMaxSharedBytes, "the tiles must fit the smallest GPU");
+  static_assert(sizeof(Storage) <= Tiles::kSharedBytes, "the tiles must fit their GPUs");
   Storage& shared = ptx::shared_storage<Storage>();
   if (ptx::thread_index() == 0) {
     shared.plan = params.work.template plan<true>(params.problem, Tiles::shape(), ptx::block_index());
@@ -105,11 +106,12 @@ cuda::Grid grid_for(const gpu::WorkList& work) {
 
 template <class Tiles>
 gpu::WorkList plan_work(const Problem& problem, cuda::LaunchContext& context) {
-  const int channels = problem.head_size + problem.value_head_size;
+  const int bytes = (problem.head_size + problem.value_head_size) * sizeof(typename Tiles::Element) + (Tiles::kSumsQueries ? Tiles::kHeadSize * sizeof(float) : 0);
   return cuda::plan_work(problem,
                          {.shape = Tiles::shape(),
-                          .token_bytes = channels * int{sizeof(typename Tiles::Element)},
-                          .heads_per_item = Tiles::kSide == Side::kKeys ? problem.group_size() : 1},
+                          .token_bytes = bytes,
+                          .heads_per_item = Tiles::kSide == Side::kKeys ? problem.group_size() : 1,
+ .anchor = Tiles::kSumsQueries ? gpu::Anchor::kSequence : gpu::Anchor::kBand},
                          context);
 }
 

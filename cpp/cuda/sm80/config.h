@@ -5,12 +5,16 @@
 
 #include "core/problem.h"
 #include "cuda/warp/fragment.h"
+#include "gpu/features.h"
 #include "gpu/work_list.h"
 
+#ifndef TUNED  // TUNING
+#define TUNED(x)  // TUNING
+#endif  // TUNING
 namespace jax_attn::sm80 {
 
-// What the smallest of the GPUs gives a block. The larger ones hold two.
-inline constexpr int kMaxSharedBytes = 99 * 1024;
+// What a block may have on every GPU, and on the A100 and those that have more.
+inline constexpr int kSmallSharedBytes = 99 * 1024, kLargeSharedBytes = 163 * 1024;
 
 // float32 goes through the tensor cores as TF32 or, if `kSplit`, as two TF32 terms.
 template <class ElementT, bool kSplitT = false>
@@ -19,7 +23,7 @@ struct Arithmetic {
   static constexpr bool kSplit = kSplitT;
 };
 
-enum class Pass { kForward, kQueryGradient, kKeyGradient };
+enum class Pass { kForward, kQueryGradient, kKeyGradient, kAllGradients, kAllGradientsLarge };
 
 // Shared memory bounds the tiles by the bytes of a row, and the registers by its channels. Two
 // fragments a warp halve the reads of streamed tiles, which are what mma.sync waits for.
@@ -40,7 +44,6 @@ constexpr Geometry forward_geometry(int row_bytes) {
 }
 
 constexpr Geometry query_gradient_geometry(int row_bytes) {
-  if (row_bytes <= 64) return {4, 2, 32, 2, 1, 3};
   if (row_bytes <= 256) return {4, 2, 32};
   if (row_bytes <= 384) return {4, 1, 32};
   return row_bytes <= 512 ? Geometry{4, 1, 16} : Geometry{2, 1, 16, 1};
@@ -48,7 +51,7 @@ constexpr Geometry query_gradient_geometry(int row_bytes) {
 
 constexpr Geometry key_gradient_geometry(int row_bytes, int channels) {
   const int channel_warps = channels > 192 ? 2 : 1;
-  if (row_bytes <= 64) return {4, 1, 64, 2, 1, 3};
+  if (row_bytes <= 64) return {4, 2, 32, 2, 1, 3};
   if (row_bytes <= 128) return {4, 2, 32};
   if (row_bytes <= 256) return {4, 1, 64};
   if (row_bytes <= 384) return {4, 1, 32};
@@ -56,18 +59,39 @@ constexpr Geometry key_gradient_geometry(int row_bytes, int channels) {
                           : Geometry{2, 1, 16, 1, channel_warps};
 }
 
-template <Pass kPass, class MathT, int kHeadSizeT, int kValueSizeT = kHeadSizeT>
+// The more keys a block holds, the fewer additions to dQ there are.
+constexpr Geometry all_gradients_geometry(int row_bytes, bool is_large) {
+  if (row_bytes <= 128) return key_gradient_geometry(row_bytes, 0);
+  return is_large ? Geometry{8, 1, 64, 2, 1, 1} : Geometry{4, 1, 32};
+}
+
+constexpr Geometry geometry_of(Pass pass, int row_bytes, int channels) {
+  if (pass == Pass::kForward) return forward_geometry(row_bytes);
+  if (pass == Pass::kQueryGradient) return query_gradient_geometry(row_bytes);
+  if (pass == Pass::kKeyGradient) return key_gradient_geometry(row_bytes, channels);
+  return all_gradients_geometry(row_bytes, pass == Pass::kAllGradientsLarge);
+}
+
+inline constexpr int kMaxStagedBiasHeadSize = 64;
+
+// Whether every tile of the bias begins on 16 bytes, and is of the inputs' 16-bit type.
+inline bool has_aligned_bias(const Problem& problem) {
+  return problem.bias.type == problem.element_type && problem.element_type != ElementType::kFloat32 &&
+         problem.bias.shape.columns % 8 == 0 && !problem.key_lengths;
+}
+
+template <Pass kPass, class MathT, class FeaturesT, int kHeadSizeT, int kValueSizeT = kHeadSizeT>
 struct Tiles {
   using Math = MathT;
+  using Features = FeaturesT;
+  static constexpr bool kStagesBias = std::is_same_v<Features, gpu::Biased>;
   using Element = typename Math::Element;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
-  static constexpr Side kSide = kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
+  static constexpr bool kSumsQueries = kPass == Pass::kAllGradients || kPass == Pass::kAllGradientsLarge;
+  static constexpr Side kSide = kSumsQueries || kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
+  static constexpr int kSharedBytes = kPass == Pass::kAllGradientsLarge ? kLargeSharedBytes : kSmallSharedBytes;
 
-  static constexpr int kRowBytes = kHeadSize * sizeof(Element);
-  static constexpr Geometry kGeometry =
-      kPass == Pass::kForward         ? forward_geometry(kRowBytes)
-      : kPass == Pass::kQueryGradient ? query_gradient_geometry(kRowBytes)
-                                      : key_gradient_geometry(kRowBytes, kHeadSize);
+  static constexpr Geometry kGeometry = TUNED(Math) geometry_of(kPass, kHeadSize * sizeof(Element), kHeadSize);
 
   static constexpr int kRowWarps = kGeometry.row_warps, kChannelWarps = kGeometry.channel_warps;
   static constexpr int kFragments = kGeometry.fragments, kStages = kGeometry.stages;
@@ -76,10 +100,17 @@ struct Tiles {
   static constexpr int kWarpRows = kFragments * warp::kRows;
   static constexpr int kHeld = kRowWarps * kWarpRows, kStreamed = kGeometry.streamed;
 
-  // Streamed rows are permuted as they are loaded, so that a thread's columns come in long runs.
-  using Scores = warp::Accumulator<kStreamed, lesser(8, kStreamed / warp::kQuadLanes)>;
+  // Streamed rows are permuted as they are loaded, so that a thread's columns come in long runs. A
+  // staged bias comes through ldmatrix, in the instruction's own order.
+  using Scores = warp::Accumulator<kStreamed, kStagesBias ? 2 : lesser(8, kStreamed / warp::kQuadLanes)>;
 
   JAX_ATTN_INLINE static constexpr gpu::TileShape shape() { return {kSide, kHeld, kStreamed}; }
+
+  // A head smaller than its tile loads with zeros.
+  static bool serves(const Problem& problem) {
+    return problem.head_size <= kHeadSize && problem.value_head_size <= kValueSize &&
+           Features::serves(problem) && (!kStagesBias || has_aligned_bias(problem));
+  }
 };
 
 // Calls `visit` with a value of the problem's Arithmetic.
@@ -91,20 +122,48 @@ void with_arithmetic(const Problem& problem, Visit visit) {
   with_element(problem.element_type, [&]<class Element>(Element) { visit(Arithmetic<Element>{}); });
 }
 
-// Calls `visit` with a value of the smallest Tiles that hold the heads. The rest loads as zeros.
+// Calls `visit` with a value of the problem's Tiles.
 template <Pass kPass, class Visit>
 void with_tiles(const Problem& problem, Visit visit) {
+  using gpu::Biased, gpu::General, gpu::Patterned;
   with_arithmetic(problem, [&]<class Math>(Math) {
-    const int widest = problem.widest_head();
-    if constexpr (!std::is_same_v<typename Math::Element, float>) {
-      if (widest <= 32) return visit(Tiles<kPass, Math, 32>{});
-      if (128 < widest && widest <= 192 && problem.value_head_size <= 128) {
-        return visit(Tiles<kPass, Math, 192, 128>{});
-      }
+    if constexpr (Math::kSplit) {
+      gpu::with_first_serving<Tiles<kPass, Math, General, 64>, Tiles<kPass, Math, General, 128>,
+                              Tiles<kPass, Math, General, 256>>(problem, visit);
+    } else if constexpr (std::is_same_v<typename Math::Element, float>) {
+      gpu::with_first_serving<Tiles<kPass, Math, Patterned, 64>, Tiles<kPass, Math, General, 64>,
+                              Tiles<kPass, Math, Patterned, 128>, Tiles<kPass, Math, General, 128>,
+                              Tiles<kPass, Math, General, 256>>(problem, visit);
+    } else if constexpr (kPass != Pass::kForward) {
+      gpu::with_first_serving<Tiles<kPass, Math, General, 64>, Tiles<kPass, Math, General, 128>,
+                              Tiles<kPass, Math, Patterned, 192, 128>, Tiles<kPass, Math, General, 256>>(problem, visit);
+    } else {
+      gpu::with_first_serving<Tiles<kPass, Math, Patterned, 32>, Tiles<kPass, Math, Biased, 32>,
+                              Tiles<kPass, Math, Patterned, 64>, Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>,
+                              Tiles<kPass, Math, General, 64>,
+                              Tiles<kPass, Math, Patterned, 128>, Tiles<kPass, Math, General, 128>,
+                              Tiles<kPass, Math, Patterned, 192, 128>,
+                              Tiles<kPass, Math, General, 256>>(problem, visit);
     }
-    if (widest <= 64) return visit(Tiles<kPass, Math, 64>{});
-    if (widest <= 128) return visit(Tiles<kPass, Math, 128>{});
-    visit(Tiles<kPass, Math, 256>{});
+  });
+}
+
+// Likewise for the kernel that gives all gradients, if any such Tiles serve the problem.
+template <class Visit>
+void with_tiles_for_all_gradients(const Problem& problem, int shared_bytes, Visit visit) {
+  using gpu::Biased, gpu::Patterned;
+  constexpr Pass kPass = Pass::kAllGradients;
+  with_arithmetic(problem, [&]<class Math>(Math) {
+    if constexpr (!std::is_same_v<typename Math::Element, float>) {
+      const auto visit_if_it_serves = [&]<class Candidate>(Candidate candidate) {
+        const bool serves = Candidate::serves(problem) && Candidate::kSharedBytes <= shared_bytes;
+        if (serves) visit(candidate);
+        return serves;
+      };
+      visit_if_it_serves(Tiles<kPass, Math, Patterned, 32>{}) || visit_if_it_serves(Tiles<kPass, Math, Biased, 32>{}) ||
+          visit_if_it_serves(Tiles<kPass, Math, Patterned, 64>{}) || visit_if_it_serves(Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>{}) ||
+          visit_if_it_serves(Tiles<Pass::kAllGradientsLarge, Math, Patterned, 128>{}) || visit_if_it_serves(Tiles<kPass, Math, Patterned, 128>{});
+    }
   });
 }
 

@@ -1,6 +1,7 @@
 // The portable forward kernel, and its launch.
 #include "cuda/sm80/attention.h"
 #include "cuda/sm80/block.h"
+#include "cuda/sm80/staged_bias.h"
 #include "cuda/warp/forward_result.h"
 #include "cuda/warp/logits.h"
 #include "cuda/warp/online_softmax.h"
@@ -18,7 +19,8 @@ class ForwardBlock {
   using Element = typename Tiles::Element;
   using Math = typename Tiles::Math;
   using Scores = typename Tiles::Scores;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, true>;
+  using Features = typename Tiles::Features;
+  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(gpu::kBias)>;
   static constexpr int kFragments = Tiles::kFragments;
 
  public:
@@ -26,6 +28,7 @@ class ForwardBlock {
     SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize> query;
     SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize, Scores::kRun> key[Tiles::kStages];
     SharedTile<Element, Tiles::kStreamed, Tiles::kValueSize, Scores::kRun> value[Tiles::kStages];
+    OnlyIf<Tiles::kStagesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
     gpu::Plan plan;
   };
 
@@ -34,7 +37,8 @@ class ForwardBlock {
         shared_(shared),
         plan_(shared.plan),
         rows_(params.problem, plan_),
-        scale_(LogitScale::from(warp::remaining_scale<true>(params.problem, plan_.scale))) {
+        raw_scale_(plan_.scale),
+        scale_(LogitScale::from(warp::remaining_scale<Features>(params.problem, plan_.scale))) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) softmax_[i] = Softmax(scale_.magnitude);
     clear(out_);
@@ -58,6 +62,7 @@ class ForwardBlock {
     const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence, Side::kQueries, plan_.head);
     const auto keys = input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head);
     const auto values = input_rows<Element>(buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head);
+    const auto bias = bias_source<Tiles>(problem, plan_, plan_.head);
 
     shared_.query.template start_load<Tiles::kThreads>(queries.from(plan_.first_row));
     for_each_step<Tiles>(
@@ -65,6 +70,7 @@ class ForwardBlock {
         [&](gpu::Step step, int stage) {
           shared_.key[stage].template start_load<Tiles::kThreads>(keys.from(step.first));
           shared_.value[stage].template start_load<Tiles::kThreads>(values.from(step.first));
+          if constexpr (Tiles::kStagesBias) shared_.bias[stage].start_load(bias, step);
         },
         [&](gpu::Step step, int stage, bool is_first) {
           if (!rows_.see_nothing_of(step)) absorb(step, stage, is_first);
@@ -76,24 +82,47 @@ class ForwardBlock {
     clear(scores);
     add_scores<Math>(scores, shared_.query, rows_.first_in_tile(), shared_.key[stage]);
 
-    typename Softmax::Weights weights[kFragments];
-    const bool crosses_band = !rows_.see_all_of(step) || scale_.sign != 1.0f;
+    const Problem& problem = params_.problem;
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      const auto tile = rows_.tile(i, plan_.head, step);
-      const warp::Pattern pattern = tile.template pattern<true>(crosses_band, step.partial);
-      warp::shape_scores<true>(scores[i], tile, pattern, plan_.scale);
-      if (is_first) softmax_[i].start_at(scores[i]);
+      warp::apply_soft_cap<Features>(problem, scores[i], raw_scale_);
+      warp::apply_bias<Features>(problem, scores[i], raw_scale_, [&](Scores& own, float factor) {
+        if constexpr (Tiles::kStagesBias) {
+          shared_.bias[stage].add_to(own, rows_.first_in_tile(i), factor);
+        } else {
+          warp::add_bias(own, rows_.tile(i, plan_.head, step), factor);
+        }
+      });
+    }
+    // Most steps take this one branch around all that is rare.
+    const bool hides = step.partial || !rows_.see_all_of(step) || scale_.sign != 1.0f;
+    if (hides || is_first) prepare(scores, step, hides, is_first);
+
+    typename Softmax::Weights weights[kFragments];
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
       softmax_[i].absorb(scores[i], weights[i], out_[i]);
-      if (params_.problem.dropout) weights[i].keep_only(pattern.kept);
+      if (Features::has(problem, gpu::kDropout)) weights[i].keep_only(rows_.tile(i, plan_.head, step).template kept<Features>());
     }
     add_weighted_rows<Math>(out_, weights, shared_.value[stage]);
+  }
+
+  JAX_ATTN_DEVICE void prepare(Scores (&scores)[kFragments], gpu::Step step, bool hides, bool is_first) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      if (hides) {
+        const warp::ElementBits visible = rows_.tile(i, plan_.head, step).template visible<Features>(step.partial);
+        warp::hide_scores<Features>(params_.problem, scores[i], visible, raw_scale_);
+      }
+      if (is_first) softmax_[i].start_at(scores[i]);
+    }
   }
 
   const ForwardParams& params_;
   Storage& shared_;
   const gpu::Plan& plan_;
   const WarpRows<Tiles> rows_;
+  const float raw_scale_;
   const LogitScale scale_;
   Softmax softmax_[kFragments];
   WeightedSum<Element, Tiles::kValueSize> out_[kFragments];
@@ -103,6 +132,10 @@ template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
     forward_kernel(const __grid_constant__ ForwardParams params) {
   run_block<Tiles, ForwardBlock<Tiles>>(params);
+}
+
+bool stages_bias(const Problem& problem) {
+  return Tiles<Pass::kForward, Arithmetic<BFloat16>, gpu::Biased, kMaxStagedBiasHeadSize>::serves(problem);
 }
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {

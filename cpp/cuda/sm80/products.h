@@ -64,7 +64,7 @@ JAX_ATTN_DEVICE void multiply_add(Sums& sums, int left, int right, const Factor<
 template <class Math, class Scores, int kFragments, class Held, class Streamed>
 JAX_ATTN_DEVICE void add_scores(Scores (&scores)[kFragments], const Held& held, int first_row,
                                 const Streamed& streamed) {
-  const uint32_t lane = warp::lane();
+  const uint32_t lane = held_lane();
   const auto left = held.cursor(first_row + lane % 16, lane / 16);
   const auto right = streamed.cursor(lane / 16 * 8 + lane % 8, lane / 8 % 2);
 #pragma unroll
@@ -93,7 +93,7 @@ using WeightedSum = warp::Accumulator<kChannels, std::is_same_v<Element, float> 
 template <class Math, class Sums, int kFragments, class Tile>
 JAX_ATTN_DEVICE void add_paired_rows(Sums (&sums)[kFragments], const Factor<Math> (&a)[kFragments],
                                      const Tile& tile, int first_chunk, int depth) {
-  const uint32_t lane = warp::lane();
+  const uint32_t lane = held_lane();
   const auto right = tile.cursor(lane % 16, first_chunk + lane / 16);
 #pragma unroll
   for (int column = 0; column < Sums::kThreadColumns; column += 4) {
@@ -116,7 +116,7 @@ JAX_ATTN_DEVICE void add_float_rows(Sums (&sums)[kFragments], const Factor<Math>
     Factor<Math> rows[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const auto right = tile.cursor(2 * warp::lane_in_quad() + row, first_chunk + warp::quad());
+      const auto right = tile.cursor(held_lane() % 4 * 2 + row, first_chunk + held_lane() / 4);
       uint32_t raw[4];
       ptx::load_shared_words(raw, right.at(depth, first));
       rows[row].set(raw);

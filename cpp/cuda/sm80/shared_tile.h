@@ -10,6 +10,8 @@ namespace jax_attn::sm80 {
 
 using warp::kChunkBytes;
 
+JAX_ATTN_DEVICE uint32_t held_lane() { return ptx::held_thread_index() % warp::kThreads; }
+
 // A tile is a row of panels, each up to 128 bytes wide. The chunks of a panel's row are permuted by
 // XOR, so that the same chunk of eight rows in a row spans all banks.
 //
@@ -49,19 +51,28 @@ class alignas(128) SharedTile {
     constexpr int kChunksAtOnce = kThreads / kRowsAtOnce;
     static_assert(kRowsAtOnce % 8 == 0 && kChunks % kChunksAtOnce == 0, "every round is whole");
 
-    const uint32_t thread = ptx::thread_index();
+    const uint32_t thread = ptx::held_thread_index();
     const int row = thread / kPanelChunks % kRowsAtOnce;
     const int chunk = thread / (kPanelChunks * kRowsAtOnce) * kPanelChunks + thread % kPanelChunks;
     const Cursor target = cursor(row, chunk);
     const auto own = source.from(position_in(row), chunk * kChunkElements);
+    const auto copy = [&](int rows, int chunks, bool exists) {
+      const Element* const first = own.at(position_in(rows), 0);
+      ptx::copy_async<kChunkBytes>(target.at(rows, chunks), first + chunks * kChunkElements, exists);
+    };
+    constexpr int kRounds = kRows / kRowsAtOnce * (kChunks / kChunksAtOnce);
+    const auto rows_of = [](uint32_t round) { return round / (kChunks / kChunksAtOnce) * kRowsAtOnce; };
+    const auto chunks_of = [](uint32_t round) { return round % (kChunks / kChunksAtOnce) * kChunksAtOnce; };
+
+    if (source.rows.contains({0, kRows}) && source.columns.begin <= 0) {
 #pragma unroll
-    for (int rows = 0; rows < kRows; rows += kRowsAtOnce) {
-#pragma unroll
-      for (int chunks = 0; chunks < kChunks; chunks += kChunksAtOnce) {
-        const int position = position_in(rows), column = chunks * kChunkElements;
-        ptx::copy_async<kChunkBytes>(target.at(rows, chunks), own.at(position, column),
-                                     own.has(position, column));
-      }
+      for (int i = 0; i < kRounds; ++i) copy(rows_of(i), chunks_of(i), chunks_of(i) * kChunkElements < own.columns.end);
+      return;
+    }
+    // Only a ragged tile comes here. Unrolled, its tests would be hoisted into every step.
+#pragma unroll 1
+    for (int i = 0; i < kRounds; ++i) {
+      copy(rows_of(i), chunks_of(i), own.rows.contains(position_in(rows_of(i))) && own.columns.contains(chunks_of(i) * kChunkElements));
     }
   }
 

@@ -56,26 +56,12 @@ void launch(BackwardCall call) {
   }
   call.launch_main<Element, Tiles>(scratch, {call.plan_work<Tiles>(heads_per_item), claimed});
 
-  call.launch_pass<Tiles>("the kernel that finishes dQ", query_gradient_kernel<Element, Tiles::kStreamed, Tiles::kHeadSize>,
+  call.launch_pass<Tiles>("the kernel that finishes dQ", query_gradient_kernel<Element, ScratchFor<Tiles>>,
                           scratch, sizeof(SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>));
   if (scratch.key_gradient) {
     launch_rounding<Element>(scratch.key_gradient, call.buffers.d_key, problem.key_layout(), stream);
     launch_rounding<Element>(scratch.value_gradient, call.buffers.d_value, problem.value_layout(), stream);
   }
-}
-
-template <class Element, class Tiles>
-auto with_features(const Problem& problem) {
-  return problem.acts_on_single_scores() ? &launch<Element, General<Tiles>> : &launch<Element, Tiles>;
-}
-
-template <class Element>
-auto choose_launcher(const Problem& problem) {
-  if (fits<Backward64>(problem)) return with_features<Element, Backward64>(problem);
-  if (fits<Backward128>(problem)) return with_features<Element, Backward128>(problem);
-  // These tiles leave no register for the features.
-  if (fits<Backward192>(problem) && !problem.acts_on_single_scores()) return &launch<Element, Backward192>;
-  return with_features<Element, Backward256>(problem);
 }
 
 }  // namespace
@@ -84,10 +70,14 @@ void backward(const Problem& problem, const BackwardBuffers& buffers,
               cuda::StatisticsArrays statistics, cuda::LaunchContext context) {
   const BackwardCall call{problem, buffers, statistics, context};
   if (problem.reproducible) return backward_reproducibly(call);
-  const auto launcher = problem.element_type == ElementType::kBFloat16
-                            ? choose_launcher<BFloat16>(problem)
-                            : choose_launcher<Float16>(problem);
-  launcher(call);
+  using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
+  with_narrow_element(problem, [&]<class Element>(Element) {
+    gpu::with_first_serving<
+        Kernel<Backward64>, Kernel<Backward64Lean, Patterned>, Kernel<Backward64Lean, Dropping>, Kernel<Backward64Lean, General>,
+        Kernel<Backward128>, Kernel<Backward128, Patterned>, Kernel<Backward128, Capped>, Kernel<Backward128Lean, Dropping>, Kernel<Backward128Lean, General>,
+        Kernel<Backward192>, Kernel<Backward256>, Kernel<Backward256, Capped>, Kernel<Backward256, General>>(
+        problem, [&]<class Tiles>(Tiles) { launch<Element, Tiles>(call); });
+  });
 }
 
 }  // namespace jax_attn::sm90

@@ -50,7 +50,7 @@ struct BackwardParams {
 
 // What a stage holds.
 struct alignas(16) BackwardStep {
-  gpu::Step step;
+  gpu::Step place;
   int head;
   int scratch_index;
 };
@@ -79,11 +79,6 @@ class Exchange {
   ptx::Mbarrier written_[kBuffers];
 };
 
-struct Absent {};
-
-template <bool kPresent, class T>
-using OnlyIf = std::conditional_t<kPresent, T, Absent>;
-
 template <class Element, class Tiles>
 struct BackwardStorage {
   using Held = SideTiles<Element, Tiles::kHeld, Tiles>;
@@ -94,7 +89,7 @@ struct BackwardStorage {
   Streamed streamed[Tiles::kStages];
   OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
   OnlyIf<BackwardShape<Tiles>::kSharedRows, ScoreTile[Exchange::kBuffers]> weights;
-  OnlyIf<Tiles::kSide == Side::kKeys, TileStatistics<Tiles::kStreamed>[Tiles::kStages]> statistics;
+  OnlyIf<Tiles::kSide == Side::kKeys, typename ScratchFor<Tiles>::Statistics[Tiles::kStages]> statistics;
   BackwardStep steps[Tiles::kStages];
 
   Pipeline<Tiles::kHeldStages> held_pipeline;

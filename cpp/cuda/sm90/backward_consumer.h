@@ -22,9 +22,10 @@ class BackwardConsumer {
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
       Operations operations(params_, shared_, plan, consumer_, shared_.held_pipeline.stage(held_item));
+      step_ = ptx::uniform(step_);  // which ptxas loses sight of in the stores' branches
       const uint32_t end = step_ + ptx::uniform(plan.steps);
       if (step_ != end) {
-        operations.load_row_statistics();
+        operations.load_row_values();
         shared_.held_pipeline.wait(held_item);
         if constexpr (Tiles::kOneSided) {
           sweep_alone(operations, end);
@@ -43,6 +44,7 @@ class BackwardConsumer {
  private:
   using Operations = BackwardOperations<Element, Tiles>;
   using Scores = typename Operations::Scores;
+  using Contents = typename Operations::Contents;
   using RoundedScores = typename Operations::RoundedScores;
   using FirstPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 0>;
   using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
@@ -84,12 +86,12 @@ class BackwardConsumer {
   template <bool kHasPrevious>
   JAX_ATTN_DEVICE int step_in_one_turn(Operations& operations, int trailing) {
     Scores scores, d_weights;
-    operations.start_scores(step_, scores);
+    const Contents contents = operations.start_scores(step_, scores);
     operations.start_weight_gradient(step_, d_weights);
     if constexpr (kHasPrevious) turns_.pass();
 
     RoundedScores weights, d_scores;
-    operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
+    operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
     if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
     operations.share(d_scores, shared_.d_scores[Exchange::buffer(step_)]);
 
@@ -102,7 +104,8 @@ class BackwardConsumer {
     finish_products<2>();
     shared_.exchange.announce(step_);
     if constexpr (kHasPrevious) operations.add_query_gradient(d_query, trailing);
-    return end_step(operations);
+    operations.finish_gradients(step_++);
+    return contents.step.scratch_index;
   }
 
   // The same products where only one tile of scores fits. dP waits until P has been rounded, and
@@ -111,16 +114,17 @@ class BackwardConsumer {
   JAX_ATTN_DEVICE int step_in_two_turns(Operations& operations, int trailing) {
     Scores scores, d_weights;
     RoundedScores weights, d_scores;
-    operations.start_scores(step_, scores);
+    const Contents contents = operations.start_scores(step_, scores);
     if constexpr (kHasPrevious) turns_.pass();
-    operations.template exponentiate<0>(step_, scores);
+    const auto softmax = operations.template softmax<0, 1>(step_, contents, scores, d_weights);
+    softmax.exponentiate(scores);
     weights.round_from(scores);
 
     turns_.take();
     operations.start_weight_gradient(step_, d_weights);
     operations.start_value_gradient(step_, weights);
     turns_.pass();
-    operations.template weigh<1>(step_, d_weights, weights);
+    softmax.weigh(d_weights, weights);
     d_scores.round_from(d_weights);
     auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
     if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
@@ -139,13 +143,8 @@ class BackwardConsumer {
     finish_products<1>();
     shared_.exchange.announce(step_);
     if constexpr (kHasPrevious) operations.add_query_gradient(second, trailing);
-    return end_step(operations);
-  }
-
-  JAX_ATTN_DEVICE int end_step(Operations& operations) {
-    const int scratch_index = operations.scratch_index(step_);
     operations.finish_gradients(step_++);
-    return scratch_index;
+    return contents.step.scratch_index;
   }
 
   // Both warpgroups have the same keys, and all three gradients need the other's P or dS.
@@ -154,9 +153,9 @@ class BackwardConsumer {
     while (step_ != end) {
       Scores scores, d_weights;
       RoundedScores weights, d_scores;
-      operations.start_scores(step_, scores);
+      const Contents contents = operations.start_scores(step_, scores);
       operations.start_weight_gradient(step_, d_weights);
-      operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
+      operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
 
       auto& all_weights = shared_.weights[Exchange::buffer(step_)];
       auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
@@ -168,14 +167,13 @@ class BackwardConsumer {
 
       FirstPart first;
       SecondPart second;
-      const int scratch_index = operations.scratch_index(step_);
       operations.start_query_gradient(step_, first);
       operations.start_query_gradient(step_, second);
       operations.start_value_gradient(step_, all_weights.columns());
       operations.start_held_gradient(step_, all_d_scores.columns());
       finish_products<2>();
-      operations.add_query_gradient(first, scratch_index);
-      operations.add_query_gradient(second, scratch_index);
+      operations.add_query_gradient(first, contents.step.scratch_index);
+      operations.add_query_gradient(second, contents.step.scratch_index);
       operations.finish_gradients(step_++);
     }
   }
@@ -191,18 +189,18 @@ class BackwardConsumer {
     };
 
     Scores first_scores, first_d_weights;
-    operations.start_scores(step_, first_scores);
+    const Contents first = operations.start_scores(step_, first_scores);
     operations.start_weight_gradient(step_, first_d_weights);
-    operations.differentiate_softmax(step_, first_scores, first_d_weights, weights, d_scores);
+    operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights, d_scores);
 #pragma unroll 1
     while (step_ + 1 != end) {
       Scores scores, d_weights;
       start_gradients();
-      operations.start_scores(step_ + 1, scores);
+      const Contents contents = operations.start_scores(step_ + 1, scores);
       operations.template finish_gradients<1>(step_++);  // which frees the registers for dP
       operations.start_weight_gradient(step_, d_weights);
       turns_.pass();
-      operations.differentiate_softmax(step_, scores, d_weights, weights, d_scores);
+      operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
     }
     start_gradients();
     turns_.pass();

@@ -29,7 +29,7 @@ struct BackwardCall {
     ScratchFor<Tiles> scratch{};
     scratch.slots = query_slots<Tiles>().live_count();
     const int tiles = cuda::checked_work_count(all_heads() * scratch.slots);
-    scratch.statistics = context.workspace.take<TileStatistics<Tiles::kStreamed>>(tiles);
+    scratch.statistics = context.workspace.take<typename ScratchFor<Tiles>::Statistics>(tiles);
     if constexpr (!Tiles::kOneSided) {
       scratch.query_gradient = context.workspace.take<typename ScratchFor<Tiles>::GradientTile>(tiles);
     }
@@ -41,7 +41,7 @@ struct BackwardCall {
   int* launch_prologue(const ScratchFor<Tiles>& scratch) {
     int* const claimed = context.workspace.take<int>(1);
     launch_pass<Tiles>("the sm90 backward prologue",
-                       backward_prologue_kernel<Element, Tiles::kStreamed, Tiles::kHeadSize, Tiles::kValueSize>,
+                       backward_prologue_kernel<Element, ScratchFor<Tiles>, Tiles::kValueSize>,
                        scratch, 0, claimed);
     return claimed;
   }

@@ -23,9 +23,17 @@ class BackwardOperations {
  public:
   using Storage = BackwardStorage<Element, Tiles>;
   using Shape = BackwardShape<Tiles>;
+  using Features = typename Tiles::Features;
   using Scores = Accumulator<Shape::kScoreColumns>;
   using RoundedScores = Operand<Element, Shape::kScoreColumns>;
   static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
+  static constexpr bool kStagesWords = kHoldsKeys && Features::may_have(gpu::kDropout);
+
+  // What is read of a stage before its products start, behind which a read would wait long.
+  struct Contents {
+    BackwardStep step;
+    OnlyIf<kStagesWords, warp::PerColumn::Loaded<Scores::kThreadColumns>> words;
+  };
 
   JAX_ATTN_DEVICE BackwardOperations(const BackwardParams<Tiles>& params, Storage& shared,
                                      const gpu::Plan& plan, int consumer, int held_stage)
@@ -33,7 +41,8 @@ class BackwardOperations {
         shared_(shared),
         plan_(plan),
         consumer_(consumer),
-        held_(shared.held[held_stage]) {
+        held_(shared.held[held_stage]),
+        scale_(plan.scale) {
     const Interval rows = Interval::of_size(plan.first_row + Shape::first_row(consumer), kWarpgroupRows);
     const Interval seen = plan.sequence.with_rows(Tiles::kSide).seen_by_all(rows);
     unmasked_ = {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
@@ -42,15 +51,23 @@ class BackwardOperations {
   }
 
   // Only for a plan that has steps.
-  JAX_ATTN_DEVICE void load_row_statistics() {
-    if constexpr (!kHoldsKeys) row_statistics_ = RowValues::load(params_.statistics, tile_at(plan_.head, 0));
+  JAX_ATTN_DEVICE void load_row_values() {
+    const ScoreTile tile = tile_at(plan_.head, 0);
+    if constexpr (!kHoldsKeys) {
+      row_statistics_ = {warp::PerRow::read(params_.statistics.normaliser, tile), warp::PerRow::read(params_.statistics.delta, tile)};
+    } else if (Features::has(params_.problem, gpu::kDropout)) {
+      key_words_ = tile.load_rows(params_.problem.dropout_words(plan_.sequence, 0, Side::kKeys));
+    }
   }
 
-  JAX_ATTN_DEVICE void start_scores(uint32_t step, Scores& scores) const {
+  JAX_ATTN_DEVICE Contents start_scores(uint32_t step, Scores& scores) const {
     shared_.pipeline.wait(step);
+    Contents contents{ptx::load_shared(&shared_.steps[stage(step)]), {}};
+    if constexpr (kStagesWords) contents.words = per_column(step, Statistics::kWord).template load<Scores>();
     start_product<Into::kOverwrite, Tiles::kHeadSize>(
         scores, held_.for_scores.rows(Shape::first_row(consumer_)),
         streamed(step).for_scores.rows(Shape::first_score_column(consumer_)));
+    return contents;
   }
 
   JAX_ATTN_DEVICE void start_weight_gradient(uint32_t step, Scores& d_weights) const {
@@ -60,42 +77,26 @@ class BackwardOperations {
   }
 
   // Finishes both of those products, and derives P and dS from them.
-  JAX_ATTN_DEVICE void differentiate_softmax(uint32_t step, Scores& scores, Scores& d_weights,
+  JAX_ATTN_DEVICE void differentiate_softmax(uint32_t step, const Contents& contents, Scores& scores, Scores& d_weights,
                                              RoundedScores& weights, RoundedScores& d_scores) const {
-    if constexpr (kHoldsKeys && !Tiles::kGeneral) {
-      // Without features, the exponentials need not wait for dP.
-      exponentiate<1>(step, scores);
-      weigh<0>(step, d_weights, scores);
-    } else {
-      const ScoreTile tile = tile_of(step);
-      const bool is_partial = Tiles::kGeneral && ptx::uniform(shared_.steps[stage(step)].step.partial);
-      const warp::Pattern pattern = tile.template pattern<Tiles::kGeneral>(crosses_band(tile), is_partial);
-      finish_products<0>(scores, d_weights);
-      warp::differentiate_softmax<Tiles::kGeneral>(scores, d_weights, tile, pattern, statistics(step),
-                                                   params_.buffers.lse, plan_.scale);
-    }
+    softmax<1, 0>(step, contents, scores, d_weights).differentiate(scores, d_weights);
     if constexpr (kHoldsKeys) weights.round_from(scores);
     d_scores.round_from(d_weights);
   }
 
-  // Finishes the scores, and turns them into P.
-  template <int kStillRunning>
-  JAX_ATTN_DEVICE void exponentiate(uint32_t step, Scores& scores) const {
-    const ScoreTile tile = tile_of(step);
-    const float factor = plan_.scale * kLog2E;
-    finish_beside<kStillRunning>(scores, statistics(step).normaliser, [=](float& value, float normaliser, int, int) {
-      value = ptx::exp2(ptx::fma(value, factor, -normaliser));
-    });
-    if (crosses_band(tile)) keep_only(scores, tile.in_band(), 0.0f);
-    scores.pin();
-  }
+  // Its two halves may be taken apart. The numbers are of the products that follow each of its own.
+  template <int kAfterScores, int kAfterWeightGradient>
+  JAX_ATTN_DEVICE auto softmax(uint32_t step, const Contents& contents, Scores& scores, Scores& d_weights) const {
+    const int first_column = ptx::uniform(contents.step.place.first) + Shape::first_score_column(consumer_);
+    const ScoreTile tile = tile_at(contents.step.head, first_column);
+    const warp::ElementBits kept = kept_by_dropout(contents, tile);
+    const bool is_partial = kMayHaveMap<Tiles> && ptx::uniform(contents.step.place.partial);
+    const bool hides = is_partial || !unmasked_.contains(Interval::of_size(first_column, Shape::kScoreColumns));
+    RunningProducts<kAfterScores, kAfterWeightGradient> products{scores, d_weights, tile, hides, {}};
+    if (kMayHaveMap<Tiles> && hides) products.visible = tile.template visible<Features>(is_partial);
 
-  // Finishes dP, and turns it into dS. P may have been rounded.
-  template <int kStillRunning, class Weights>
-  JAX_ATTN_DEVICE void weigh(uint32_t step, Scores& d_weights, const Weights& weights) const {
-    finish_beside<kStillRunning>(d_weights, statistics(step).delta, [&](float& value, float delta, int row, int column) {
-      value = weights.at(row, column) * (value - delta);
-    });
+    const auto add_bias = [tile, this](Scores& own, float factor) { warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse); };
+    return warp::softmax_gradient<Features, Scores>(params_.problem, scale_, kept, statistics(step), add_bias, products);
   }
 
   // Writes this warpgroup's part of a tile that both multiply with.
@@ -130,9 +131,6 @@ class BackwardOperations {
         shared_.d_scores[Exchange::buffer(step)].rows(Part::first_query(consumer_)));
   }
 
-  // Where the sums of the step's dQ lie. Only until its gradients have been finished.
-  JAX_ATTN_DEVICE int scratch_index(uint32_t step) const { return shared_.steps[stage(step)].scratch_index; }
-
   // Adds straight from registers. Staging for a TMA reduction would cost shared-memory bandwidth,
   // which is what this kernel has least of.
   template <class Part>
@@ -152,8 +150,8 @@ class BackwardOperations {
     const Problem& problem = params_.problem;
     const BackwardBuffers& buffers = params_.buffers;
     if constexpr (kHoldsKeys) {
-      if constexpr (Tiles::kGeneral) d_value_.scale(problem.dropout.gain);
-      d_held_.scale(plan_.scale);
+      if constexpr (Features::may_have(gpu::kDropout)) d_value_.scale(problem.dropout.gain);
+      d_held_.scale(scale_);
       const int head = plan_.head / problem.group_size();
       if (!Tiles::kOneSided && params_.scratch.key_gradient) {
         add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head), d_value_);
@@ -170,7 +168,25 @@ class BackwardOperations {
 
  private:
   using ScoreTile = warp::ScoreTile<Scores, Tiles::kSide>;
-  using RowValues = warp::QueryStatistics<warp::PerRow>;
+  using Statistics = typename ScratchFor<Tiles>::Statistics;
+
+  template <int kAfterScores, int kAfterWeightGradient>
+  struct RunningProducts {
+    static constexpr bool kLoadBeforeWaiting = Tiles::kPreloadStatistics;
+    Scores& scores;
+    Scores& d_weights;
+    ScoreTile tile;
+    bool hides;
+    warp::ElementBits visible;  // worked out beforehand where that takes loads
+
+    JAX_ATTN_DEVICE void finish_scores() const { finish_products<kAfterScores>(scores); }
+    JAX_ATTN_DEVICE void finish_weight_gradient() const { finish_products<kAfterWeightGradient>(d_weights); }
+
+    template <class... Results>
+    JAX_ATTN_DEVICE void hide(Results&... results) const {
+      if (hides) warp::hide_gradient(kMayHaveMap<Tiles> ? visible : tile.in_band(), results...);
+    }
+  };
 
   JAX_ATTN_DEVICE static int stage(uint32_t step) { return Pipeline<Tiles::kStages>::stage(step); }
   JAX_ATTN_DEVICE const auto& streamed(uint32_t step) const { return shared_.streamed[stage(step)]; }
@@ -184,15 +200,6 @@ class BackwardOperations {
     return {params_.problem, plan_.sequence, head, first_row(), first_column};
   }
 
-  JAX_ATTN_DEVICE ScoreTile tile_of(uint32_t step) const {
-    const BackwardStep& note = shared_.steps[stage(step)];
-    return tile_at(note.head, ptx::uniform(note.step.first) + Shape::first_score_column(consumer_));
-  }
-
-  JAX_ATTN_DEVICE bool crosses_band(const ScoreTile& tile) const {
-    return !unmasked_.contains(Interval::of_size(tile.first_column, Shape::kScoreColumns));
-  }
-
   template <class T>
   JAX_ATTN_DEVICE warp::GlobalRows<T> own_rows(void* data, Layout layout, int head) const {
     const Sequence& sequence = plan_.sequence;
@@ -200,25 +207,30 @@ class BackwardOperations {
         .from(first_row(), Shape::first_channel(consumer_));
   }
 
+  JAX_ATTN_DEVICE warp::PerColumn per_column(uint32_t step, int which) const {
+    return {shared_.statistics[stage(step)].values[which] + Shape::first_score_column(consumer_)};
+  }
+
   JAX_ATTN_DEVICE auto statistics(uint32_t step) const {
     if constexpr (kHoldsKeys) {
-      const auto& all = shared_.statistics[stage(step)];
-      const int first = Shape::first_score_column(consumer_);
-      return warp::QueryStatistics<warp::PerColumn>{{all.normaliser + first}, {all.delta + first}};
+      return warp::QueryStatistics<warp::PerColumn>{per_column(step, Statistics::kNormaliser), per_column(step, Statistics::kDelta)};
     } else {
       return row_statistics_;
     }
   }
 
-  // Finishes a product and visits it with a statistic of each column. Loads queue behind wgmma's
-  // own reads of shared memory, so they go first wherever the registers allow.
-  template <int kStillRunning, class Visit>
-  JAX_ATTN_DEVICE static void finish_beside(Scores& product, warp::PerColumn statistic, Visit visit) {
-    float own[Scores::kThreadColumns];
-    if constexpr (!Tiles::kPreloadStatistics) finish_products<kStillRunning>(product);
-    statistic.load<Scores>(own);
-    if constexpr (Tiles::kPreloadStatistics) finish_products<kStillRunning>(product);
-    product.for_each([&](float& value, int row, int column) { visit(value, own[column], row, column); });
+  JAX_ATTN_DEVICE warp::ElementBits kept_by_dropout(const Contents& contents, const ScoreTile& tile) const {
+    if constexpr (kStagesWords) {
+      if (!Features::has(params_.problem, gpu::kDropout)) return {};
+      uint32_t words[Scores::kThreadColumns];
+#pragma unroll
+      for (int column = 0; column < Scores::kThreadColumns; ++column) words[column] = ptx::bits_of(contents.words.own[column]);
+      warp::ElementBits kept = tile.kept_by_dropout(key_words_, words);
+      ptx::pin(kept.rows[0]), ptx::pin(kept.rows[1]);
+      return kept;
+    } else {
+      return tile.template kept<Features>();
+    }
   }
 
   const BackwardParams<Tiles>& params_;
@@ -226,8 +238,10 @@ class BackwardOperations {
   const gpu::Plan& plan_;
   const int consumer_;
   const typename Storage::Held& held_;
+  const float scale_;
   Interval unmasked_;  // columns
-  OnlyIf<!kHoldsKeys, RowValues> row_statistics_;
+  OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;
+  warp::RowPair<uint32_t> key_words_{};
   Accumulator<Shape::kChannels> d_held_;
   OnlyIf<kHoldsKeys, Accumulator<Shape::kValueChannels>> d_value_;
 };

@@ -13,11 +13,11 @@ namespace jax_attn::sm90 {
 // A block of these kernels has the consumers' threads, so that it can read their registers' order.
 inline constexpr int kPassThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
 
-template <int kQueries, int kHeadSize>
+template <class Scratch>
 struct PassParams {
   Problem problem;
   BackwardBuffers buffers;
-  BackwardScratch<kQueries, kHeadSize> scratch;
+  Scratch scratch;
   cuda::StatisticsArrays statistics;
   int* claimed;
   int slots;  // of queries, in one head
@@ -31,12 +31,12 @@ struct PassTile {
   bool live;
   int index;  // in the scratch data
 
-  template <int kQueries, int kHeadSize>
-  JAX_ATTN_DEVICE explicit PassTile(const PassParams<kQueries, kHeadSize>& params) {
+  template <class Scratch>
+  JAX_ATTN_DEVICE explicit PassTile(const PassParams<Scratch>& params) {
     const Problem& problem = params.problem;
     const int slot = ptx::block_index() / problem.query_heads % params.slots;
     const int batch = ptx::block_index() / problem.query_heads / params.slots;
-    const HeldTile tile = TileSlots{problem, Side::kQueries, kQueries}.tile_in(batch, slot);
+    const HeldTile tile = TileSlots{problem, Side::kQueries, Scratch::kTile}.tile_in(batch, slot);
     sequence = tile.sequence;
     head = ptx::block_index() % problem.query_heads;
     first_query = tile.rows.begin;
@@ -46,9 +46,10 @@ struct PassTile {
 };
 
 // Gathers each query's statistics, and clears the sums of dQ and the count of claimed work.
-template <class Element, int kQueries, int kHeadSize, int kValueSize>
+template <class Element, class Scratch, int kValueSize>
 __global__ void __launch_bounds__(kPassThreads)
-    backward_prologue_kernel(const __grid_constant__ PassParams<kQueries, kHeadSize> params) {
+    backward_prologue_kernel(const __grid_constant__ PassParams<Scratch> params) {
+  constexpr int kQueries = Scratch::kTile;
   constexpr int kRowLanes = kValueSize / kChunkColumns;
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueries / kRowsAtOnce;
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kPassThreads)
   if (tile.live && params.scratch.query_gradient) {
     auto* const sums = reinterpret_cast<float4*>(params.scratch.query_gradient + tile.index);
 #pragma unroll
-    for (int i = 0; i < kQueries * kHeadSize / 4; i += kPassThreads) ptx::store_global(sums + i + thread, float4{});
+    for (int i = 0; i < kQueries * Scratch::kChannels / 4; i += kPassThreads) ptx::store_global(sums + i + thread, float4{});
   }
 
   float own_dot = 0.0f;
@@ -98,9 +99,13 @@ __global__ void __launch_bounds__(kPassThreads)
   statistics = statistics.with_dot(own_dot);
   if (has_row) params.statistics.store(row, statistics);
   if (tile.live && lane < kRounds) {
-    TileStatistics<kQueries>& target = params.scratch.statistics[tile.index];
-    ptx::store_global(&target.normaliser[own_row], statistics.normaliser);
-    ptx::store_global(&target.delta[own_row], statistics.delta);
+    auto& target = params.scratch.statistics[tile.index];
+    ptx::store_global(&target.values[target.kNormaliser][own_row], statistics.normaliser);
+    ptx::store_global(&target.values[target.kDelta][own_row], statistics.delta);
+    if constexpr (Scratch::kHasWords) {
+      const uint32_t word = has_row && problem.dropout ? problem.dropout.query_words[row] : 0;
+      ptx::store_global(&target.values[target.kWord][own_row], ptx::float_from(word));
+    }
   }
 }
 
@@ -121,9 +126,10 @@ JAX_ATTN_DEVICE void stage_query_gradient(const WarpRun& run, float scale, Stagi
 }
 
 // Scales and rounds the sums of dQ, and puts them from the registers' order into the array's.
-template <class Element, int kQueries, int kHeadSize>
+template <class Element, class Scratch>
 __global__ void __launch_bounds__(kPassThreads)
-    query_gradient_kernel(const __grid_constant__ PassParams<kQueries, kHeadSize> params) {
+    query_gradient_kernel(const __grid_constant__ PassParams<Scratch> params) {
+  constexpr int kQueries = Scratch::kTile, kHeadSize = Scratch::kChannels;
   const Problem& problem = params.problem;
   const PassTile tile(params);
   auto& staging = ptx::shared_storage<SharedTile<Element, kQueries, kHeadSize>>();

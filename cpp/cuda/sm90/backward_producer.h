@@ -31,9 +31,9 @@ class BackwardProducer {
     const uint32_t first_item = item_;
 #pragma unroll 1
     for (int head = plan.head; head < plan.head + list.heads_per_item; ++head) {
-      gpu::TileStream stream = list.stream<Tiles::kGeneral>(plan, shape_of<Tiles>(), head);
+      gpu::TileStream stream = list.stream<kMayHaveMap<Tiles>>(plan, shape_of<Tiles>(), head);
 #pragma unroll 1
-      for (int left = list.steps<Tiles::kGeneral>(plan, head, stream); left > 0; --left) {
+      for (int left = list.steps<kMayHaveMap<Tiles>>(plan, head, stream); left > 0; --left) {
         const gpu::Step step = stream.take_first();
         load_streamed(plan, head, step, stream.last_taken_from_front());
         if (item_++ == first_item) load_held(plan);
@@ -60,7 +60,7 @@ class BackwardProducer {
   }
 
   JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step, int tile) {
-    constexpr int kStatisticsBytes = kHoldsKeys ? sizeof(TileStatistics<Tiles::kStreamed>) : 0;
+    constexpr int kStatisticsBytes = kHoldsKeys ? sizeof(typename ScratchFor<Tiles>::Statistics) : 0;
     const int index =
         kHoldsKeys ? params_.scratch.first_index(params_.problem, plan.sequence, plan.place.sequence, head) + tile : 0;
     const Corner source = corner(plan, other(Tiles::kSide), head, step.first);

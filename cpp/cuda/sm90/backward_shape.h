@@ -69,19 +69,23 @@ struct QueryGradientTile {
   WarpRun runs[BackwardRoles::kConsumerWarps];
 };
 
-// The RowStatistics of a tile of queries, aligned for a bulk copy.
-template <int kQueries>
+// The RowStatistics of a tile of queries, and perhaps their dropout words, aligned for a bulk copy.
+template <int kQueries, bool kWithWords>
 struct alignas(16) TileStatistics {
-  float normaliser[kQueries];
-  float delta[kQueries];
+  float values[kWithWords ? 3 : 2][kQueries];
+
+  static constexpr int kNormaliser = 0, kDelta = 1, kWord = 2;
 };
 
-template <int kQueries, int kHeadSize>
+template <int kQueries, int kHeadSize, bool kWithWords>
 struct BackwardScratch {
+  static constexpr int kTile = kQueries, kChannels = kHeadSize;
+  static constexpr bool kHasWords = kWithWords;
+  using Statistics = TileStatistics<kQueries, kWithWords>;
   using GradientTile = QueryGradientTile<kQueries, kHeadSize>;
 
   // One entry for each slot of queries that can be live, of each head.
-  TileStatistics<kQueries>* statistics;
+  Statistics* statistics;
   GradientTile* query_gradient;  // null in a reproducible call
   int slots;
 
@@ -98,6 +102,6 @@ struct BackwardScratch {
 };
 
 template <class Tiles>
-using ScratchFor = BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize>;
+using ScratchFor = BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize, Tiles::Features::may_have(gpu::kDropout)>;
 
 }  // namespace jax_attn::sm90

@@ -3,6 +3,7 @@
 
 #include "core/sequence.h"
 #include "cuda/sm90/warpgroup.h"
+#include "gpu/features.h"
 #include "gpu/work_list.h"
 
 namespace jax_attn::sm90 {
@@ -26,14 +27,20 @@ template <int kHeadSizeT, int kValueSizeT = kHeadSizeT>
 struct Heads {
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr Side kSide = Side::kQueries;  // that is held
-  static constexpr bool kGeneral = false;
 };
 
-// The same tiles with segment ids, a mask, a bias, a soft cap and dropout, each behind a branch.
-template <class Tiles>
-struct General : Tiles {
-  static constexpr bool kGeneral = true;
+// What a kernel is instantiated for. A head smaller than its tile is filled with zeros by TMA.
+template <class Tiles, class FeaturesT = gpu::Plain>
+struct Kernel : Tiles {
+  using Features = FeaturesT;
+
+  static bool serves(const Problem& problem) {
+    return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize && Features::serves(problem);
+  }
 };
+
+template <class Tiles>
+inline constexpr bool kMayHaveMap = Tiles::Features::may_have(gpu::kPattern);
 
 template <class Tiles>
 JAX_ATTN_INLINE constexpr gpu::TileShape shape_of() {
@@ -61,9 +68,9 @@ struct Forward128 : Heads<128> {
   static constexpr bool kQueryInRegisters = true;
 };
 
-template <>
-struct General<Forward128> : Forward128 {
-  static constexpr bool kGeneral = true, kQueryInRegisters = false;
+// Leaves those registers to the features.
+struct Forward128Lean : Forward128 {
+  static constexpr bool kQueryInRegisters = false;
 };
 
 struct Forward192 : Heads<192, 128> {
@@ -91,15 +98,20 @@ struct Backward64 : AllGradients<64> {
   static constexpr bool kPreloadStatistics = false;
 };
 
-template <>
-struct General<Backward64> : Backward64 {
-  static constexpr bool kGeneral = true;
+// Leaves registers to the features.
+struct Backward64Lean : Backward64 {
   static constexpr int kStreamed = 96, kStages = 3;
+  static constexpr bool kPreloadStatistics = true;
 };
 
 struct Backward128 : AllGradients<128> {
   static constexpr int kHeld = 128, kStreamed = 64, kStages = 4, kHeldStages = 1;
   static constexpr bool kPreloadStatistics = true;
+};
+
+// Leaves shared memory to the queries' dropout words.
+struct Backward128Lean : Backward128 {
+  static constexpr int kStages = 3;
 };
 
 // The gradients leave room for only one tile of scores, so dS is made from the rounded P.
@@ -125,7 +137,7 @@ template <int kHeadSize>
 struct QueryGradient : Heads<kHeadSize> {
   static constexpr int kHeld = 128, kStreamed = 96;
   static constexpr int kStages = 3, kHeldStages = kHeadSize == 64 ? 2 : 1;
-  static constexpr bool kOneSided = true;
+  static constexpr bool kOneSided = true, kPreloadStatistics = false;
 };
 
 }  // namespace jax_attn::sm90

@@ -46,33 +46,20 @@ bool suits_short_tiles(const Problem& problem, const cuda::Device& device) {
          rows_in_series(problem, Forward64::kHeld, device);
 }
 
-template <class Element, class Tiles>
-auto with_features(const Problem& problem) {
-  return problem.acts_on_single_scores() ? &launch<Element, General<Tiles>> : &launch<Element, Tiles>;
-}
-
-// A head smaller than its tile is filled with zeros as TMA loads it.
-template <class Element>
-auto choose_launcher(const Problem& problem, const cuda::Device& device) {
-  if (fits<Forward64>(problem)) {
-    // A third consumer leaves too few registers for the features.
-    if (problem.acts_on_single_scores() || suits_short_tiles(problem, device)) {
-      return with_features<Element, Forward64Short>(problem);
-    }
-    return &launch<Element, Forward64>;
-  }
-  if (fits<Forward128>(problem)) return with_features<Element, Forward128>(problem);
-  if (fits<Forward192>(problem)) return with_features<Element, Forward192>(problem);
-  return with_features<Element, Forward256>(problem);
-}
-
 }  // namespace
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
-  const auto launcher = problem.element_type == ElementType::kBFloat16
-                            ? choose_launcher<BFloat16>(problem, context.device)
-                            : choose_launcher<Float16>(problem, context.device);
-  launcher(problem, buffers, context);
+  using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
+  with_narrow_element(problem, [&]<class Element>(Element) {
+    const auto run = [&]<class Tiles>(Tiles) { launch<Element, Tiles>(problem, buffers, context); };
+    if (Kernel<Forward64>::serves(problem) && !suits_short_tiles(problem, context.device)) {
+      return run(Kernel<Forward64>{});
+    }
+    gpu::with_first_serving<
+        Kernel<Forward64Short>, Kernel<Forward64Short, Patterned>, Kernel<Forward64Short, Dropping>, Kernel<Forward64Short, General>,
+        Kernel<Forward128>, Kernel<Forward128Lean, Patterned>, Kernel<Forward128Lean, Capped>, Kernel<Forward128Lean, Dropping>, Kernel<Forward128Lean, General>,
+        Kernel<Forward192>, Kernel<Forward256>, Kernel<Forward256, Capped>, Kernel<Forward256, General>>(problem, run);
+  });
 }
 
 }  // namespace jax_attn::sm90

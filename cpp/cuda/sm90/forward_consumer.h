@@ -23,7 +23,7 @@ class ForwardConsumer {
   JAX_ATTN_DEVICE void run() {
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
-      const auto scale = LogitScale::from(warp::remaining_scale<kGeneral>(params_.problem, plan.scale));
+      const auto scale = LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
       Softmax softmax(scale.magnitude);
       out_.clear();
       if (ptx::uniform(plan.steps) > 0) attend(plan, scale, softmax);
@@ -34,36 +34,36 @@ class ForwardConsumer {
   }
 
  private:
-  static constexpr bool kGeneral = Tiles::kGeneral;
+  using Features = typename Tiles::Features;
   using Scores = Accumulator<Tiles::kStreamed>;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, kGeneral>;
+  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(gpu::kBias)>;
 
   // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
   // weights times its values. Its softmax then runs beside the products of the others.
   JAX_ATTN_DEVICE void attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
     const int steps = ptx::uniform(plan.steps);
-    const Interval unmasked = warp::plainly_seen_keys(
+    unmasked_ = warp::plainly_seen_keys(
         plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows), scale);
 
     acquire_queries();
     Scores first_scores;
-    shared_.key_pipeline.wait(key_item_);
+    const gpu::Step first_step = await_keys();
     turns_.take();
     start_scores(first_scores);
     turns_.pass();
-    warp::ElementBits kept = finish_scores<0>(first_scores, plan, unmasked, steps == 1);
+    warp::ElementBits kept = finish_scores<0>(first_scores, plan, first_step, steps == 1);
     softmax.absorb_first(first_scores, weights_);
     drop_weights(kept);
 
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step) {
+    for (int left = steps - 1; left > 0; --left) {
       Scores scores;
-      shared_.key_pipeline.wait(key_item_);
+      const gpu::Step step = await_keys();
       turns_.take();
       start_scores(scores);
       start_values();
       turns_.pass();
-      kept = finish_scores<1>(scores, plan, unmasked, step == steps - 1);
+      kept = finish_scores<1>(scores, plan, step, left == 1);
       finish_values();
       softmax.absorb(scores, weights_, out_);
       drop_weights(kept);
@@ -72,31 +72,38 @@ class ForwardConsumer {
     finish_values();
   }
 
+  JAX_ATTN_DEVICE gpu::Step await_keys() {
+    shared_.key_pipeline.wait(key_item_);
+    return ptx::load_shared(&shared_.steps[shared_.key_pipeline.stage(key_item_)]);
+  }
+
   // Caps, biases and masks them, all beside the warpgroup's own products. Returns what dropout keeps.
   template <int kStillRunning>
   JAX_ATTN_DEVICE warp::ElementBits finish_scores(Scores& scores, const gpu::Plan& plan,
-                                                  Interval unmasked, bool is_last) {
-    const gpu::Step step = shared_.steps[shared_.key_pipeline.stage(key_item_)];
+                                                  gpu::Step step, bool is_last) {
+    const Problem& problem = params_.problem;
     const int first_key = ptx::uniform(step.first);
-    const warp::ScoreTile<Scores, Side::kQueries> tile{params_.problem, plan.sequence, plan.head,
-                                                       first_query(plan), first_key};
-    const bool crosses_band = !unmasked.contains(Interval::of_size(first_key, Tiles::kStreamed));
-    warp::Pattern pattern;
-    if constexpr (kGeneral) pattern = tile.template pattern<true>(crosses_band, ptx::uniform(step.partial));
+    const bool is_partial = kMayHaveMap<Tiles> && ptx::uniform(step.partial);
+    const bool hides = is_partial || !unmasked_.contains(Interval::of_size(first_key, Tiles::kStreamed));
+    const auto tile = [&] {
+      return warp::ScoreTile<Scores, Side::kQueries>{problem, plan.sequence, plan.head, first_query(plan), first_key};
+    };
+    // What takes loads is worked out first. The band alone is left to the branch that applies it.
+    warp::ElementBits visible;
+    if (kMayHaveMap<Tiles> && hides) visible = tile().template visible<Features>(is_partial);
+    const warp::ElementBits kept = tile().template kept<Features>();
 
     finish_products<kStillRunning>(scores);
     shared_.key_pipeline.release(key_item_++);
     if (!Tiles::kQueryInRegisters && is_last) release_queries();
-    if constexpr (kGeneral) {
-      warp::shape_scores<true>(scores, tile, pattern, plan.scale);
-    } else if (crosses_band) {
-      warp::shape_scores<false>(scores, tile, tile.template pattern<false>(true, false), plan.scale);
-    }
-    return pattern.kept;
+    warp::apply_soft_cap<Features>(problem, scores, plan.scale);
+    warp::apply_bias<Features>(problem, scores, plan.scale, [&](Scores& own, float factor) { warp::add_bias(own, tile(), factor); });
+    if (hides) warp::hide_scores<Features>(problem, scores, kMayHaveMap<Tiles> ? visible : tile().in_band(), plan.scale);
+    return kept;
   }
 
   JAX_ATTN_DEVICE void drop_weights(warp::ElementBits kept) {
-    if (kGeneral && params_.problem.dropout) weights_.keep_only(kept);
+    if (Features::has(params_.problem, gpu::kDropout)) weights_.keep_only(kept);
   }
 
   // Of this warp.
@@ -143,6 +150,8 @@ class ForwardConsumer {
   Storage& shared_;
   const int first_row_;
   const Turns<ForwardRoles<Tiles>::kConsumers> turns_;
+
+  Interval unmasked_;  // the keys that need no mask in the present plan
 
   uint32_t query_item_ = 0;
   uint32_t key_item_ = 0;

@@ -41,7 +41,7 @@ class ForwardProducer {
     }
     const Problem& problem = params_.problem;
     gpu::TileStream stream =
-        params_.work.list.stream<Tiles::kGeneral>(plan, shape_of<Tiles>(), plan.head);
+        params_.work.list.stream<kMayHaveMap<Tiles>>(plan, shape_of<Tiles>(), plan.head);
     Corner keys = corner_of(problem, plan.sequence, Side::kKeys, plan.head / problem.group_size());
 #pragma unroll 1
     for (int index = 0; index < plan.steps; ++index) {

@@ -16,27 +16,16 @@ void launch(BackwardCall call) {
   call.launch_main<Element, QueryTiles>({}, share_out(queries, call.context));
 }
 
-template <class Element, class Tiles>
-auto with_features(const Problem& problem) {
-  using Queries = QueryGradient<Tiles::kHeadSize>;
-  return problem.acts_on_single_scores() ? &launch<Element, KeyGradients<General<Tiles>>, General<Queries>>
-                                         : &launch<Element, KeyGradients<Tiles>, Queries>;
-}
-
-template <class Element>
-auto choose_launcher(const Problem& problem) {
-  return fits<Backward64>(problem) ? with_features<Element, Backward64>(problem)
-                                   : with_features<Element, Backward128>(problem);
-}
-
 }  // namespace
 
 void backward_reproducibly(BackwardCall call) {
-  const Problem& problem = call.problem;
-  const auto launcher = problem.element_type == ElementType::kBFloat16
-                            ? choose_launcher<BFloat16>(problem)
-                            : choose_launcher<Float16>(problem);
-  launcher(call);
+  with_narrow_element(call.problem, [&]<class Element>(Element) {
+    gpu::with_first_serving<Kernel<KeyGradients<Backward64>>, Kernel<KeyGradients<Backward64Lean>, gpu::General>,
+                            Kernel<KeyGradients<Backward128>>, Kernel<KeyGradients<Backward128Lean>, gpu::General>>(
+        call.problem, [&]<class Tiles>(Tiles) {
+          launch<Element, Tiles, Kernel<QueryGradient<Tiles::kHeadSize>, typename Tiles::Features>>(call);
+        });
+  });
 }
 
 }  // namespace jax_attn::sm90

@@ -47,9 +47,13 @@ cuda::Grid persistent_grid(const WorkSource& work, const cuda::Device& device) {
   return {lesser(work.list.schedule.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
 }
 
-template <class Tiles>
-bool fits(const Problem& problem) {
-  return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize;
+// Calls `visit` with a value of the problem's element type.
+template <class Visit>
+void with_narrow_element(const Problem& problem, Visit visit) {
+#ifdef FAST  // TUNING
+#define Float16 BFloat16  // TUNING
+#endif  // TUNING
+  problem.element_type == ElementType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
 }  // namespace jax_attn::sm90

@@ -32,7 +32,7 @@ class WorkQueue {
     uint32_t item = 0;
     for (int index = work.first(); index < work.list.schedule.size(); index = work.claim_next()) {
       Slot& slot = acquire(item);
-      slot.plan = work.list.plan<Tiles::kGeneral>(problem, shape_of<Tiles>(), index);
+      slot.plan = work.list.plan<kMayHaveMap<Tiles>>(problem, shape_of<Tiles>(), index);
       if (!slot.plan.exists(Tiles::kSide)) continue;
       slot.closed = false;
       pipeline_.publish(item++);

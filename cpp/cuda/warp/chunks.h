@@ -25,7 +25,7 @@ JAX_ATTN_DEVICE float unpack(const uint32_t* words, int index) {
   if constexpr (sizeof(Element) == sizeof(float)) {
     return ptx::float_from(words[index]);
   } else {
-    return ptx::widen<Element>(words[index / 2] >> index % 2 * 16);
+    return ptx::widen<Element>(words[index / 2], index % 2);
   }
 }
 

@@ -17,9 +17,11 @@ JAX_ATTN_DEVICE void store_forward_result(const Problem& problem, const ForwardB
   float factors[kThreadRows];
   LogSum sums[kThreadRows];
 #pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) {
-    factors[row] = softmax.finish(row, sums[row]) * problem.dropout.gain;
-    if (problem.sinks) factors[row] *= sums[row].join(problem.sink(sequence.batch, plan.head));
+  for (int row = 0; row < kThreadRows; ++row) factors[row] = softmax.finish(row, sums[row]) * problem.dropout.gain;
+  if (problem.sinks) {
+    const float sink = problem.sink(sequence.batch, plan.head);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) factors[row] *= sums[row].join(sink);
   }
   out.scale_rows(factors);
   const auto target = GlobalRows<Element>::of(buffers.out, problem.out_layout(), sequence.batch,
@@ -31,7 +33,7 @@ JAX_ATTN_DEVICE void store_forward_result(const Problem& problem, const ForwardB
   const LogSum own = row == 0 ? sums[0] : sums[1];
   const int64_t offset = problem.row_offset(sequence, plan.head) + query;
   ptx::store_global(buffers.lse + offset, own.total());
-  if (buffers.lse_remainder) ptx::store_global(buffers.lse_remainder + offset, own.remainder());
+  if (Softmax::kIsExact && buffers.lse_remainder) ptx::store_global(buffers.lse_remainder + offset, own.remainder());
 }
 
 }  // namespace jax_attn::warp

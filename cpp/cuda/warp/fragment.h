@@ -107,10 +107,13 @@ struct Operand {
     });
   }
 
-  JAX_ATTN_DEVICE float at(int row, int column) const {
-    static_assert(kPaired, "only rounded elements need widening");
-    return ptx::widen<Element>(registers[column / 4][column / 2 % 2 * 2 + row] >> column % 2 * 16);
+  // The register that holds this element and its neighbour.
+  JAX_ATTN_DEVICE uint32_t pair(int row, int column) const {
+    static_assert(kPaired, "a float has a register of its own");
+    return registers[column / 4][column / 2 % 2 * 2 + row];
   }
+
+  JAX_ATTN_DEVICE float at(int row, int column) const { return ptx::widen<Element>(pair(row, column), column % 2); }
 
   JAX_ATTN_DEVICE void keep_only(ElementBits kept) {
     for_each([&](uint32_t& value, int row, int column) {

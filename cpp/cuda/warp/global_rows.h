@@ -18,23 +18,24 @@ namespace jax_attn::warp {
 template <class T>
 struct GlobalRows {
   T* corner;
-  int64_t row_stride;
+  int row_stride;
   Interval rows;  // that exist
-  int columns;
+  Interval columns;
 
   template <class Untyped>
   JAX_ATTN_DEVICE static GlobalRows of(Untyped* data, Layout layout, int batch, int head,
                                        Interval extent) {
-    return {static_cast<T*>(data) + layout.offset(batch, extent.begin, head), layout.row_stride(),
-            {0, extent.size()}, layout.head_size};
+    return {static_cast<T*>(data) + layout.offset(batch, extent.begin, head), layout.heads * layout.head_size,
+            {0, extent.size()}, {0, layout.head_size}};
   }
 
   JAX_ATTN_DEVICE GlobalRows from(int row, int column = 0) const {
-    return {at(row, column), row_stride, rows.relative_to(row), columns - column};
+    return {at(row, column), row_stride, rows.relative_to(row), columns.relative_to(column)};
   }
 
-  JAX_ATTN_DEVICE bool has(int row, int column) const { return rows.contains(row) && column < columns; }
-  JAX_ATTN_DEVICE T* at(int row, int column) const { return corner + row * row_stride + column; }
+  // Only a tile of the bias can begin before the first column.
+  JAX_ATTN_DEVICE bool has(int row, int column) const { return rows.contains(row) && column < columns.end; }
+  JAX_ATTN_DEVICE T* at(int row, int column) const { return corner + int64_t{row} * row_stride + column; }
 };
 
 // Rounds a chunk's worth of values, and writes those that exist from the corner of `target` on.
@@ -60,7 +61,7 @@ JAX_ATTN_DEVICE void store_chunk(const GlobalRows<Element>& target,
 #pragma unroll
   for (int i = 0; i < kChunkElements<Element>; ++i) {
     const Bits bits = words[i / kPerWord] >> i % kPerWord * 16;
-    if (i < target.columns) ptx::store_global(reinterpret_cast<Bits*>(target.corner) + i, bits);
+    if (i < target.columns.end) ptx::store_global(reinterpret_cast<Bits*>(target.corner) + i, bits);
   }
 }
 
@@ -102,6 +103,21 @@ JAX_ATTN_DEVICE void store(const GlobalRows<Element>& target, const Accumulator<
   }
 }
 
+// For a tile that may be too narrow for a quad's four chunks.
+template <class Element, int kColumns>
+JAX_ATTN_DEVICE void store_pairs(const GlobalRows<Element>& target, const Accumulator<kColumns>& tile) {
+  if constexpr (kColumns % (kQuadLanes * kChunkElements<Element>) == 0) {
+    store(target, tile);
+  } else {
+#pragma unroll
+    for (int i = 0; i < tile.kSize; i += 2) {
+      const int row = fragment_row(i / 2 % 2), column = tile.first_column() + tile.column_offset(i / 4 * 2);
+      if (!target.has(row, column)) continue;
+      ptx::store_global(reinterpret_cast<uint32_t*>(target.at(row, column)), ptx::pack<Element>(tile.values[i], tile.values[i + 1]));
+    }
+  }
+}
+
 // Calls `write(address, row, column)` for every `kWidth`-th of a thread's elements that exists.
 template <int kWidth, class Tile, class Write>
 JAX_ATTN_DEVICE void for_each_vector(const GlobalRows<float>& target, Write write) {
@@ -111,7 +127,7 @@ JAX_ATTN_DEVICE void for_each_vector(const GlobalRows<float>& target, Write writ
     float* const own = target.at(fragment_row(row), Tile::first_column());
 #pragma unroll
     for (int column = 0; column < Tile::kThreadColumns; column += kWidth) {
-      if (Tile::first_column() + Tile::column_offset(column) < target.columns) {
+      if (Tile::first_column() + Tile::column_offset(column) < target.columns.end) {
         write(own + Tile::column_offset(column), row, column);
       }
     }

@@ -18,6 +18,7 @@ template <class Element, class Scores, bool kSubtractFirst>
 class OnlineSoftmax {
  public:
   using Weights = Operand<Element, Scores::kColumns>;
+  static constexpr bool kIsExact = kSubtractFirst;
 
   // `scale`, which must be positive, turns a score into a logit.
   JAX_ATTN_DEVICE explicit OnlineSoftmax(float scale = 1.0f) : factor_(scale * kLog2E), scale_(scale) {}

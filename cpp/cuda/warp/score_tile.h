@@ -6,14 +6,13 @@
 #include "core/problem.h"
 #include "cuda/ptx/memory.h"
 #include "cuda/warp/fragment.h"
+#include "gpu/features.h"
 
 namespace jax_attn::warp {
 
-// It needs no score, so a kernel works it out while the product runs.
-struct Pattern {
-  bool hides = false;  // whether `visible` matters
-  ElementBits visible;
-  ElementBits kept;  // by dropout
+template <class T>
+struct RowPair {
+  T values[kThreadRows];
 };
 
 // Lane l's bit b becomes lane b's bit l.
@@ -37,16 +36,25 @@ struct ScoreTile {
   int first_row;
   int first_column;
 
-  template <bool kGeneral>
-  JAX_ATTN_DEVICE Pattern pattern(bool crosses_band, bool is_partial) const {
-    Pattern pattern{crosses_band || (kGeneral && is_partial), {}, {}};
-    if (crosses_band) pattern.visible = in_band();
-    if constexpr (kGeneral) {
-      if (is_partial && problem.query_segments) pattern.visible = pattern.visible & in_segment();
-      if (is_partial && problem.mask) pattern.visible = pattern.visible & in_mask();
-      if (problem.dropout) pattern.kept = kept_by_dropout();
-    }
-    return pattern;
+  // Neither of these needs a score, so a kernel may work them out while the product runs.
+  template <class Features>
+  JAX_ATTN_DEVICE ElementBits visible(bool is_partial) const {
+    ElementBits bits = in_band();
+    if (!Features::may_have(gpu::kPattern) || !is_partial) return bits;
+    if (problem.query_segments) bits = bits & in_segment();
+    return problem.mask ? bits & in_mask() : bits;
+  }
+
+  template <class Features>
+  JAX_ATTN_DEVICE ElementBits kept() const {
+    if (!Features::has(problem, gpu::kDropout)) return {};
+    uint32_t words[Scores::kThreadColumns];
+    load_columns(problem.dropout_words(sequence, head, other(kSide)), words);
+    return kept_by_dropout(load_rows(problem.dropout_words(sequence, head, kSide)), words);
+  }
+
+  JAX_ATTN_DEVICE ElementBits kept_by_dropout(RowPair<uint32_t> of_rows, const uint32_t (&of_columns)[Scores::kThreadColumns]) const {
+    return test_pairs(of_rows, of_columns, [&](uint32_t a, uint32_t b) { return problem.dropout.keeps(a, b); });
   }
 
   JAX_ATTN_DEVICE ElementBits in_band() const {
@@ -63,14 +71,20 @@ struct ScoreTile {
   JAX_ATTN_DEVICE uint32_t live_columns() const { return columns_in({0, sequence.live(other(kSide))}); }
   JAX_ATTN_DEVICE int own_first_column() const { return first_column + Scores::first_column(); }
 
-  // Calls `visit(its value, column)` for each of this thread's columns. Those not live give zero.
-  template <class T, class Visit>
-  JAX_ATTN_DEVICE void for_each_column(const T* per_position, Visit visit) const {
-    const T* const own = per_position + own_first_column();
+  template <class T>
+  JAX_ATTN_DEVICE RowPair<T> load_rows(const T* per_position) const {
+    return {{ptx::load_global(per_position + live_row(0)), ptx::load_global(per_position + live_row(1))}};
+  }
+
+  // Those that are not live give zero.
+  template <class T>
+  JAX_ATTN_DEVICE void load_columns(const T* per_position, T (&values)[Scores::kThreadColumns]) const {
+    const T* own = per_position + own_first_column();
+    ptx::pin(own);
     const uint32_t live = live_columns();
 #pragma unroll
     for (int column = 0; column < Scores::kThreadColumns; ++column) {
-      visit(live & (1u << column) ? ptx::load_global(own + Scores::column_offset(column)) : T{}, column);
+      values[column] = live & (1u << column) ? ptx::load_global(own + Scores::column_offset(column)) : T{};
     }
   }
 
@@ -88,25 +102,20 @@ struct ScoreTile {
   }
 
   template <class T, class Test>
-  JAX_ATTN_DEVICE ElementBits test_pairs(const T* of_rows, const T* of_columns, Test test) const {
-    const T own[] = {ptx::load_global(of_rows + live_row(0)), ptx::load_global(of_rows + live_row(1))};
+  JAX_ATTN_DEVICE static ElementBits test_pairs(RowPair<T> of_rows, const T (&of_columns)[Scores::kThreadColumns], Test test) {
     ElementBits bits{{0, 0}};
-    for_each_column(of_columns, [&](T theirs, int column) {
-      if (test(own[0], theirs)) bits.rows[0] |= 1u << column;
-      if (test(own[1], theirs)) bits.rows[1] |= 1u << column;
-    });
+#pragma unroll
+    for (int i = 0; i < Scores::kSize; ++i) {
+      const int row = i % kThreadRows, column = i / kThreadRows;
+      ptx::set_bits_if(test(of_rows.values[row], of_columns[column]), bits.rows[row], 1u << column);
+    }
     return bits;
   }
 
   JAX_ATTN_DEVICE ElementBits in_segment() const {
-    return test_pairs(problem.segments(sequence, kSide), problem.segments(sequence, other(kSide)),
-                      [](int a, int b) { return a == b; });
-  }
-
-  JAX_ATTN_DEVICE ElementBits kept_by_dropout() const {
-    return test_pairs(problem.dropout_words(sequence, head, kSide),
-                      problem.dropout_words(sequence, head, other(kSide)),
-                      [&](uint32_t a, uint32_t b) { return problem.dropout.keeps(a, b); });
+    int32_t ids[Scores::kThreadColumns];
+    load_columns(problem.segments(sequence, other(kSide)), ids);
+    return test_pairs(load_rows(problem.segments(sequence, kSide)), ids, [](int a, int b) { return a == b; });
   }
 
   // Picks this thread's bits out of those of the tile's `word`-th 32 columns.
@@ -120,13 +129,12 @@ struct ScoreTile {
     return picked << word * (kWordBits / kQuadLanes);
   }
 
-  JAX_ATTN_DEVICE uint32_t mask_bits(int query, int first_key) const {
-    const int live_query = clamp(query, 0, sequence.live(Side::kQueries) - 1);
-    return problem.mask.row(sequence.batch, head, live_query).from(first_key);
-  }
-
   JAX_ATTN_DEVICE ElementBits in_mask() const {
     constexpr int kWords = ceil_div(int{Scores::kColumns}, int{kWordBits});
+    const BitMask::Row top = problem.mask.first_row(sequence.batch, head);
+    const auto mask_bits = [&](int query, int first_key) {
+      return top.down(clamp(query, 0, sequence.live(Side::kQueries) - 1)).from(first_key);
+    };
     ElementBits bits{{0, 0}};
     if constexpr (kSide == Side::kQueries) {
 #pragma unroll

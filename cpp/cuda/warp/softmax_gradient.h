@@ -4,119 +4,160 @@
 //   dS = P * (dP * kept * gain - delta) * (1 - tanh^2)
 #pragma once
 
-#include <cstdint>
-
 #include "core/buffers.h"
-#include "cuda/passes/row_statistics.h"
 #include "cuda/warp/logits.h"
+#include "cuda/warp/per_query.h"
 
 namespace jax_attn::warp {
-
-// A statistic of each query, where queries are rows: it stays in two registers.
-struct PerRow {
-  float values[kThreadRows];
-
-  template <class Scores>
-  JAX_ATTN_DEVICE static PerRow load(const float* array, const ScoreTile<Scores, Side::kQueries>& tile) {
-    const float* const own = array + tile.problem.row_offset(tile.sequence, tile.head);
-    return {{ptx::load_global(own + tile.live_row(0)), ptx::load_global(own + tile.live_row(1))}};
-  }
-
-  // Calls `visit(element, statistic)`.
-  template <class Scores, class Visit>
-  JAX_ATTN_DEVICE void apply(Scores& scores, Visit visit) const {
-    scores.for_each([&](float& value, int row, int) { visit(value, values[row]); });
-  }
-};
-
-// Where queries are columns: it lies in shared memory, from the tile's first column.
-struct PerColumn {
-  const float* values;
-
-  template <class Scores>
-  JAX_ATTN_DEVICE void load(float (&own)[Scores::kThreadColumns]) const {
-    const float* const first = values + Scores::first_column();
-#pragma unroll
-    for (int column = 0; column < Scores::kThreadColumns; column += lesser(int{Scores::kRun}, 4)) {
-      const float* const run = first + Scores::column_offset(column);
-      if constexpr (Scores::kRun == 2) {
-        const float2 two = ptx::load_shared(reinterpret_cast<const float2*>(run));
-        own[column] = two.x, own[column + 1] = two.y;
-      } else {
-        const float4 four = ptx::load_shared(reinterpret_cast<const float4*>(run));
-        own[column] = four.x, own[column + 1] = four.y;
-        own[column + 2] = four.z, own[column + 3] = four.w;
-      }
-    }
-  }
-
-  template <class Scores, class Visit>
-  JAX_ATTN_DEVICE void apply(Scores& scores, Visit visit) const {
-    float own[Scores::kThreadColumns];
-    load<Scores>(own);
-    scores.for_each([&](float& value, int, int column) { visit(value, own[column]); });
-  }
-};
 
 template <class PerQuery>
 struct QueryStatistics {
   PerQuery normaliser;
   PerQuery delta;
-
-  template <class Tile>
-  JAX_ATTN_DEVICE static QueryStatistics load(const cuda::StatisticsArrays& arrays, const Tile& tile) {
-    return {PerQuery::load(arrays.normaliser, tile), PerQuery::load(arrays.delta, tile)};
-  }
 };
 
 // With a bias, the normaliser is only the log-sum-exp's remainder, and the rest goes first.
+template <class Scores, class Loaded>
+JAX_ATTN_DEVICE void subtract_log_sum(Scores& logits, const Loaded& lse) {
+  logits.for_each([&](float& logit, int row, int column) {
+    logit -= RowStatistics::bias_reference(lse.at(row, column));
+  });
+}
+
+// Both of those steps, straight from global memory.
 template <class Scores, Side kSide>
-JAX_ATTN_DEVICE void subtract_log_sum(Scores& logits, const ScoreTile<Scores, kSide>& tile,
-                                      const float* lse) {
+JAX_ATTN_DEVICE void add_bias_less_log_sum(Scores& scores, const ScoreTile<Scores, kSide>& tile,
+                                           float scale, const float* lse) {
+  add_bias(scores, tile, scale);
   if constexpr (kSide == Side::kQueries) {
-    PerRow::load(lse, tile).apply(
-        logits, [](float& logit, float own) { logit -= RowStatistics::bias_reference(own); });
+    subtract_log_sum(scores, PerRow::read(lse, tile));
   } else {
-    tile.for_each_column(lse + tile.problem.row_offset(tile.sequence, tile.head), [&](float own, int column) {
-      logits.at(0, column) -= RowStatistics::bias_reference(own);
-      logits.at(1, column) -= RowStatistics::bias_reference(own);
-    });
+    PerColumn::Loaded<Scores::kThreadColumns> loaded;
+    tile.load_columns(lse + tile.problem.row_offset(tile.sequence, tile.head), loaded.own);
+    subtract_log_sum(scores, loaded);
   }
 }
 
-// Turns the scores into P, less what dropout removed and without its gain, and dP into dS. The
-// factors of dS go into dP as they arise, so that no third tile is ever held.
-template <bool kGeneral, GradientOf kOf = GradientOf::kScaledScores, class Scores, Side kSide, class PerQuery>
-JAX_ATTN_DEVICE void differentiate_softmax(Scores& scores, Scores& d_weights,
-                                           const ScoreTile<Scores, kSide>& tile,
-                                           const Pattern& pattern,
-                                           const QueryStatistics<PerQuery>& statistics,
-                                           const float* lse, float scale) {
-  const Problem& problem = tile.problem;
-  const bool drops = kGeneral && problem.dropout, caps = kGeneral && problem.soft_cap != 0.0f;
-  const float slope = problem.soft_cap_slope(scale);
-  const float gain = kGeneral ? problem.dropout.gain : 1.0f;
-  if (caps) apply_soft_cap(scores, slope);
-  if (drops) keep_only(d_weights, pattern.kept, 0.0f);
-  statistics.delta.apply(d_weights, [=](float& value, float delta) { value = ptx::fma(value, gain, -delta); });
-  if (caps && kOf == GradientOf::kScaledScores) {
-    d_weights.for_each([&](float& value, int row, int column) {
-      const float tanh = scores.at(row, column) * slope;
-      value *= ptx::fma(-tanh, tanh, 1.0f);
-    });
-  }
-  if (kGeneral && problem.bias) {
-    add_bias(scores, tile, scale);
-    subtract_log_sum(scores, tile, lse);
+// What a kernel does in the course of SoftmaxGradient. These are for products that have finished,
+// and for scores that are hidden afterwards, by `hide_gradient`.
+struct FinishedProducts {
+  static constexpr bool kLoadBeforeWaiting = false;
+
+  JAX_ATTN_DEVICE void finish_scores() const {}
+  JAX_ATTN_DEVICE void finish_weight_gradient() const {}
+
+  template <class... Tiles>
+  JAX_ATTN_DEVICE void hide(Tiles&...) const {}
+};
+
+template <class... Tiles>
+JAX_ATTN_DEVICE void hide_gradient(ElementBits visible, Tiles&... tiles) {
+  (keep_only(tiles, visible, 0.0f), ...);
+}
+
+// `add_bias(scores, factor)` also subtracts the log-sum-exp.
+template <class Features, class Scores, class PerQuery, class Products, class AddBias>
+struct SoftmaxGradient {
+  const Problem& problem;
+  float scale;
+  ElementBits kept;  // by dropout
+  QueryStatistics<PerQuery> statistics;
+  Products products;
+  AddBias add_bias;
+
+  // Turns the scores into P, less what dropout removed and without its gain, and dP into dS.
+  template <GradientOf kOf = GradientOf::kScaledScores>
+  JAX_ATTN_DEVICE void differentiate(Scores& scores, Scores& d_weights) const {
+    if constexpr (Features::may_have(gpu::kSoftCap)) {
+      differentiate_through_cap<kOf>(scores, d_weights);
+    } else if constexpr (Features::may_have(gpu::kDropout)) {
+      exponentiate(scores);
+      drop_and_weigh(d_weights, scores);
+    } else {
+      exponentiate(scores);
+      weigh(d_weights, scores);
+    }
   }
 
-  const float factor = remaining_scale<kGeneral>(problem, scale) * kLog2E;
-  statistics.normaliser.apply(scores, [=](float& value, float normaliser) {
-    value = ptx::exp2(ptx::fma(value, factor, -normaliser));
-  });
-  if (pattern.hides) keep_only(scores, pattern.visible, 0.0f);
-  d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
-  if (drops) keep_only(scores, pattern.kept, 0.0f);
+  // Without a cap, P needs nothing of dP.
+  JAX_ATTN_DEVICE void exponentiate(Scores& scores) const {
+    const auto normaliser = load_beside(statistics.normaliser, [&] { products.finish_scores(); });
+    to_weights(scores, normaliser);
+    products.hide(scores);
+    scores.pin();
+  }
+
+  // P may have been rounded.
+  template <class Weights>
+  JAX_ATTN_DEVICE void weigh(Scores& d_weights, const Weights& weights) const {
+    const auto delta = finish_weight_gradient();
+    d_weights.for_each([&](float& value, int row, int column) { value = weights.at(row, column) * (value - delta.at(row, column)); });
+  }
+
+ private:
+  JAX_ATTN_DEVICE bool has(gpu::Feature feature) const { return Features::has(problem, feature); }
+
+  // Tests each bit once.
+  JAX_ATTN_DEVICE void drop_and_weigh(Scores& d_weights, Scores& weights) const {
+    const auto delta = finish_weight_gradient();
+    weights.for_each([&](float& weight, int row, int column) {
+      const float from_delta = weight * delta.at(row, column);
+      if (!kept.has(row, column)) weight = 0.0f;
+      float& value = d_weights.at(row, column);
+      value = ptx::fma(weight * problem.dropout.gain, value, -from_delta);
+    });
+  }
+
+  // The cap's factor goes into dP while the capped scores are there, so that no third tile is held.
+  template <GradientOf kOf>
+  JAX_ATTN_DEVICE void differentiate_through_cap(Scores& scores, Scores& d_weights) const {
+    products.finish_scores();
+    apply_soft_cap<Features>(problem, scores, scale);
+    const auto delta = finish_weight_gradient();
+    if (has(gpu::kDropout)) keep_only(d_weights, kept, 0.0f);
+    const float gain = Features::may_have(gpu::kDropout) ? problem.dropout.gain : 1.0f;
+    d_weights.for_each([&](float& value, int row, int column) { value = value * gain - delta.at(row, column); });
+    if (has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores) {
+      d_weights.for_each([&](float& value, int row, int column) {
+        const float tanh = scores.at(row, column);
+        value *= ptx::fma(-tanh, tanh, 1.0f);
+      });
+    }
+    to_weights(scores, statistics.normaliser.template load<Scores>());
+    d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
+    if (has(gpu::kDropout)) keep_only(scores, kept, 0.0f);
+    products.hide(scores, d_weights);
+  }
+
+  template <class Loaded>
+  JAX_ATTN_DEVICE void to_weights(Scores& scores, const Loaded& normaliser) const {
+    apply_bias<Features>(problem, scores, scale, add_bias);
+    const float factor = remaining_scale<Features>(problem, scale) * kLog2E;
+    scores.for_each([&](float& value, int row, int column) {
+      value = ptx::exp2(ptx::fma(value, factor, -normaliser.at(row, column)));
+    });
+  }
+
+  // Returns the deltas.
+  JAX_ATTN_DEVICE auto finish_weight_gradient() const {
+    return load_beside(statistics.delta, [&] { products.finish_weight_gradient(); });
+  }
+
+  // Loads queue behind wgmma's own reads of shared memory, so they go first if registers allow.
+  template <class Finish>
+  JAX_ATTN_DEVICE static auto load_beside(const PerQuery& statistic, Finish finish) {
+    if constexpr (!Products::kLoadBeforeWaiting) finish();
+    const auto loaded = statistic.template load<Scores>();
+    if constexpr (Products::kLoadBeforeWaiting) finish();
+    return loaded;
+  }
+};
+
+template <class Features, class Scores, class PerQuery, class AddBias, class Products = FinishedProducts>
+JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, float scale, ElementBits kept,
+                                      const QueryStatistics<PerQuery>& statistics, AddBias add_bias,
+                                      Products products = {}) {
+  return SoftmaxGradient<Features, Scores, PerQuery, Products, AddBias>{problem, scale, kept, statistics, products, add_bias};
 }
 
 }  // namespace jax_attn::warp

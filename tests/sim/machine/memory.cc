@@ -122,6 +122,12 @@ void* shared_storage(size_t bytes) {
   return this_block().shared.data();
 }
 
+void store_shared(uint32_t address, const void* data, size_t bytes) {
+  const uint32_t offset = shared_offset("a write", address, bytes, bytes);
+  touch_shared("a write", offset, bytes, true);
+  std::memcpy(this_block().shared.data() + offset, data, bytes);
+}
+
 void check_instruction(Space space, const void* address, size_t bytes, bool is_write) {
   if (reinterpret_cast<uintptr_t>(address) % bytes != 0) {
     fail("an access of ", bytes, " bytes is misaligned");
@@ -150,6 +156,7 @@ int fetch_add(int* address, int value) {
 
 void reduce_add(float2* address, float2 value) { add_vector(address, value); }
 void reduce_add(float4* address, float4 value) { add_vector(address, value); }
+void reduce_add_widest(float* address, const float* values) { add_vector(address, *values); }
 
 void load_matrices(uint32_t (&pairs)[4], uint32_t address) {
   auto& slots = post_row("ldmatrix", address, false);

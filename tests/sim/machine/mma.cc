@@ -20,7 +20,7 @@ float element_of(uint32_t bits, int index) {
   if constexpr (std::is_same_v<Element, float>) {
     return std::bit_cast<float>(bits & kTf32Bits);
   } else {
-    return ptx::widen<Element>(bits >> 16 * index);
+    return ptx::widen<Element>(bits, index);
   }
 }
 

@@ -16,6 +16,11 @@ namespace {
 std::string last_report;
 std::map<void (*)(), size_t> allowed_shared_bytes;
 
+int block_shared_bytes() {
+  const int capability = device.settings.compute_capability;
+  return capability == 90 ? kMaxSharedBytes : (capability == 80 ? 163 : 99) * 1024;
+}
+
 cudaError_t failure(cudaError_t status, const std::string& report) {
   last_report = report;
   return status;
@@ -35,7 +40,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
       {cudaDevAttrComputeCapabilityMajor, settings.compute_capability / 10},
       {cudaDevAttrComputeCapabilityMinor, settings.compute_capability % 10},
       {cudaDevAttrMultiProcessorCount, settings.multiprocessors},
-      {cudaDevAttrL2CacheSize, settings.l2_bytes}};
+      {cudaDevAttrL2CacheSize, settings.l2_bytes},
+ {cudaDevAttrMaxSharedMemoryPerBlockOptin, block_shared_bytes()}};
   *value = attributes.at(which);
   return cudaSuccess;
 }
@@ -64,9 +70,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 namespace jax_attn::sim {
 
 cudaError_t allow_shared_bytes(void (*kernel)(), int bytes) {
-  // Of the portable family's GPUs, the simulator is always the smallest.
-  const int most = device.settings.compute_capability == 90 ? kMaxSharedBytes : 99 * 1024;
-  if (bytes < 0 || bytes > most) {
+  if (bytes < 0 || bytes > block_shared_bytes()) {
     return failure(cudaErrorInvalidValue, text("no block has ", bytes, " bytes of shared memory"));
   }
   allowed_shared_bytes[kernel] = bytes;

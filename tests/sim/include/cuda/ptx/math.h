@@ -45,6 +45,8 @@ inline float max(float a, float b) { return sim::finished(a) != a || sim::finish
 inline uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float float_from(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
+inline void set_bits_if(bool condition, uint32_t& word, uint32_t bits) { word |= condition * bits; }
+
 inline uint32_t round_to_tf32(uint32_t bits) {
   constexpr uint32_t kHalfUnit = 0x1000, kNan = 0x7fffffff;
   return (float_from(bits) != float_from(bits) ? kNan : bits + kHalfUnit) & sim::kTf32Bits;
@@ -60,7 +62,8 @@ uint32_t pack(float low, float high) {
 }
 
 template <class Element>
-float widen(uint16_t bits) {
+float widen(uint32_t pair, int half = 0) {
+  const uint16_t bits = pair >> 16 * half;
   if constexpr (std::is_same_v<Element, BFloat16>) {
     return __builtin_bit_cast(float, uint32_t{bits} << 16);
   }

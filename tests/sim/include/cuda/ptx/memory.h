@@ -14,6 +14,7 @@ namespace jax_attn::sim {
 enum class Space { kGlobal, kShared };
 
 void* shared_storage(size_t bytes);
+void store_shared(uint32_t address, const void* data, size_t bytes);
 
 // Reports an address that is misaligned or in the other space, and an access that is not allowed.
 void check_instruction(Space space, const void* address, size_t bytes, bool is_write);
@@ -70,6 +71,16 @@ T load_shared(const T* address) {
 int fetch_add(int* address, int value);
 void reduce_add(float2* address, float2 value);
 void reduce_add(float4* address, float4 value);
+
+// As before Hopper, since a GPU at hand can show the other.
+inline constexpr int kReductionWidth = 1;
+void reduce_add_widest(float* address, const float* values);
+
+template <int kWords>
+void store_shared_words(uint32_t address, const uint32_t (&words)[kWords]) {
+  sim::store_shared(address, words, sizeof words);
+}
+
 void load_matrices(uint32_t (&pairs)[4], uint32_t address);
 void load_matrices_transposed(uint32_t (&pairs)[4], uint32_t address);
 void load_shared_words(uint32_t (&words)[4], uint32_t address);

@@ -17,6 +17,7 @@ namespace jax_attn::ptx {
 
 // Constant for a fiber, which lets the compiler keep them out of loops.
 [[gnu::const]] uint32_t thread_index();
+inline uint32_t held_thread_index() { return thread_index(); }
 [[gnu::const]] int block_index();
 [[gnu::const]] int block_count();
 
@@ -32,6 +33,9 @@ T shuffle(T value, int source_lane) {
 
 inline void pin(float&) {}
 inline void pin(uint32_t&) {}
+
+template <class T>
+void pin(T*&) {}
 
 int uniform(int value);
 uint32_t ballot(bool predicate);
