@@ -66,6 +66,9 @@ struct Problem {
   Dropout dropout;
 
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
+  JAX_ATTN_INLINE int key_head(int head) const {
+    return query_heads == key_heads ? head : head / group_size();  // spares a GPU two divisions
+  }
   JAX_ATTN_INLINE int widest_head() const { return greater(head_size, value_head_size); }
   JAX_ATTN_INLINE int length(Side side) const { return side == Side::kQueries ? queries : keys; }
 

@@ -93,7 +93,7 @@ struct SequenceHeads {
     return {array, layout, sequence.batch, sequence.queries.begin, head};
   }
   Head<Element> of_keys(const void* array, Layout layout) const {
-    return {array, layout, sequence.batch, sequence.keys.begin, head / problem.group_size()};
+    return {array, layout, sequence.batch, sequence.keys.begin, problem.key_head(head)};
   }
 };
 

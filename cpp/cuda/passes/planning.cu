@@ -4,6 +4,8 @@
 namespace jax_attn::cuda {
 namespace {
 
+constexpr int kLastSectionWaves = 2;
+
 // What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
 // both read, and the streams that pass through once need room too.
 int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
@@ -25,12 +27,12 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   const int64_t bytes = problem.length(other(side)) * request.token_bytes * request.heads_per_item;
   int64_t fitting = greater<int64_t>(section_bytes(device) / bytes, 1);
   if (side == Side::kQueries && !batch_first) fitting *= problem.group_size();
-  fitting = greater<int64_t>(fitting, ceil_div(knob(side == Side::kQueries ? "FWAVES" : "BWAVES", 0) * device.multiprocessors, slots));
 
-  const Visibility band = problem.static_visibility();
-  const bool last_tile_first = side == Side::kQueries ? last_rows_see_more(band, true)
-                                                      : last_rows_see_more(band.transposed(), false);
-  Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting, last_tile_first);
+  // Blocks finish together only if the last section outlasts its own longest tile.
+  const Visibility band = side == Side::kQueries ? problem.static_visibility() : problem.static_visibility().transposed();
+  const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
+  const int last_heads = is_even || problem.is_packed() ? 1 : greater(1, ceil_div(knob("WAVES", kLastSectionWaves) * device.multiprocessors, slots));
+  Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting, last_rows_see_more(band, side == Side::kQueries), last_heads);
   schedule.batch_first = batch_first;
   return schedule;
 }

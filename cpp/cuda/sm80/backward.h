@@ -65,7 +65,7 @@ class BackwardBlock {
 
   JAX_ATTN_DEVICE void run() {
     if (plan_.steps > 0) {
-      shared_.held.template start_load<Tiles::kThreads>(side_rows(Tiles::kSide, plan_.head), plan_.first_row);
+      start_held_load<Tiles::kThreads>(shared_.held, side_rows(Tiles::kSide, plan_.head), plan_.first_row);
       const int heads = kHoldsKeys ? params_.work.heads_per_item : 1;
 #pragma unroll 1
       for (int member = 0; member < heads; ++member) {
@@ -95,8 +95,9 @@ class BackwardBlock {
   }
 
   JAX_ATTN_DEVICE void sweep(int head) {
-    const SideRows<Element> streamed = side_rows(other(Tiles::kSide), head);
-    const auto bias = bias_source<Tiles>(params_.problem, plan_, head);
+    const FeedOf<decltype(shared_.streamed), Tiles::kThreads> streamed(side_rows(other(Tiles::kSide), head));
+    const float* const own_statistic = statistic_to_copy(head);
+    const auto bias = bias_feed<Tiles>(params_.problem, plan_, head);
     if constexpr (!kHoldsKeys) {
 #pragma unroll
       for (int i = 0; i < kFragments * kStatistics; ++i) {
@@ -107,10 +108,11 @@ class BackwardBlock {
     int last_stage = kNoStage, last_query = 0;
     for_each_step<Tiles>(
         params_.work, plan_, head,
-        [&](gpu::Step step, int stage) {
-          shared_.streamed[stage].template start_load<Tiles::kThreads>(streamed, step.first);
-          if constexpr (Tiles::kStagesBias) shared_.bias[stage].start_load(bias, step);
-          if constexpr (kHoldsKeys) start_loading_statistics(head, step, stage);
+        [&](gpu::Step step, int stage, auto is_ragged) {
+          constexpr bool kRagged = decltype(is_ragged)::value;
+          streamed.template start<kRagged>(shared_.streamed[stage], step.first);
+          if constexpr (Tiles::kStagesBias) bias.template start<kRagged>(shared_.bias[stage], step);
+          if constexpr (kHoldsKeys) start_copy_of_statistic(own_statistic, step, stage);
         },
         [&](gpu::Step step, int stage, bool) {
           if (Tiles::kSumsQueries || !rows_.see_nothing_of(step)) accumulate(head, step, stage);
@@ -131,14 +133,20 @@ class BackwardBlock {
     }
   }
 
-  // A thread copies one value.
-  JAX_ATTN_DEVICE void start_loading_statistics(int head, gpu::Step step, int stage) {
+  // Where keys are held, a thread copies one statistic of one of a step's queries.
+  JAX_ATTN_DEVICE const float* statistic_to_copy(int head) const {
+    const uint32_t thread = ptx::held_thread_index();
+    const float* own = array_of(thread / Tiles::kStreamed) + params_.problem.row_offset(plan_.sequence, head) + thread % Tiles::kStreamed;
+    ptx::pin(own);
+    return own;
+  }
+
+  JAX_ATTN_DEVICE void start_copy_of_statistic(const float* own, gpu::Step step, int stage) {
     static_assert(kStatistics * Tiles::kStreamed <= Tiles::kThreads);
-    const int statistic = ptx::thread_index() / Tiles::kStreamed, column = ptx::thread_index() % Tiles::kStreamed;
-    if (statistic >= kStatistics) return;
-    const int query = step.first + column;
-    ptx::copy_async<sizeof(float)>(ptx::shared_address(&shared_.statistics[stage][statistic][column]),
-                                   array_of(statistic) + params_.problem.row_offset(plan_.sequence, head) + query, query >= 0);
+    const uint32_t thread = ptx::held_thread_index();
+    if (thread >= kStatistics * Tiles::kStreamed) return;
+    ptx::copy_async<sizeof(float)>(ptx::shared_address(shared_.statistics[stage]) + thread * sizeof(float), own + step.first,
+                                   step.first + static_cast<int>(thread % Tiles::kStreamed) >= 0);
   }
 
   JAX_ATTN_DEVICE void accumulate(int head, gpu::Step step, int stage) {
@@ -188,7 +196,7 @@ class BackwardBlock {
     const Problem& problem = params_.problem;
     const BackwardBuffers& buffers = params_.buffers;
     if constexpr (kHoldsKeys) {
-      const int head = plan_.head / problem.group_size();
+      const int head = problem.key_head(plan_.head);
       store(buffers.d_key, problem.key_layout(), head, d_held_, scale_);
       store(buffers.d_value, problem.value_layout(), head, d_value_, problem.dropout.gain);
     } else {

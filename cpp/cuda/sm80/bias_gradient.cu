@@ -91,8 +91,13 @@ class BiasGradientBlock {
       return SideRows<Element>::of(params_.problem, params_.buffers, term.sequence, side, term.corner.head);
     };
     stage_ = 1 - stage_;
-    shared_.queries[stage_].template start_load<kBiasThreads>(rows(Side::kQueries), term.corner.query, first_channel);
-    shared_.keys[stage_].template start_load<kBiasThreads>(rows(Side::kKeys), term.corner.key, first_channel);
+    const Visibility& live = term.sequence.visibility;
+    const ScoreCorner& corner = term.corner;
+    with_raggedness(corner.query + kBiasTile > live.rows || corner.key + kBiasTile > live.columns, [&](auto is_ragged) {
+      constexpr bool kRagged = decltype(is_ragged)::value;
+      FeedOf<decltype(shared_.queries), kBiasThreads>(rows(Side::kQueries)).template start<kRagged>(shared_.queries[stage_], corner.query, first_channel);
+      FeedOf<decltype(shared_.keys), kBiasThreads>(rows(Side::kKeys)).template start<kRagged>(shared_.keys[stage_], corner.key, first_channel);
+    });
   }
 
   // The term's first slice is on its way, and the next term's is when this returns.

@@ -16,7 +16,12 @@ JAX_ATTN_DEVICE warp::GlobalRows<const Element> input_rows(const void* data, Lay
   return warp::GlobalRows<const Element>::of(data, layout, sequence.batch, head, live);
 }
 
-// Calls `load(step, stage)` and, once that has landed, `compute(step, stage, is_first)`. Copies that
+template <int kThreads, class Tile, class Source>
+JAX_ATTN_DEVICE void start_held_load(Tile& tile, const Source& source, int first_row) {
+  with_raggedness(first_row < 0, [&](auto is_ragged) { FeedOf<Tile, kThreads>(source).template start<decltype(is_ragged)::value>(tile, first_row); });
+}
+
+// Calls `load(step, stage, is ragged)` and, once that has landed, `compute(step, stage, is_first)`. Copies that
 // were started before land with the first step's.
 template <class Tiles, class Load, class Compute>
 JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& plan, int head,
@@ -24,19 +29,25 @@ JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& p
   gpu::TileStream stream = work.stream<true>(plan, Tiles::shape(), head);
   const int steps = work.steps<true>(plan, head, stream);
   if (steps == 0) return;
-  gpu::Step next = stream.take_last();
-  load(next, 0);
+  // A tile of the bias is ragged if either side's is.
+  const int first_row = Tiles::kStagesBias ? plan.first_row : 0;
+  gpu::Step next;
+  const auto load_next = [&](int stage) {
+    next = stream.take_last();
+    with_raggedness((next.first | first_row) < 0, [&](auto is_ragged) { load(next, stage, is_ragged); });
+  };
+  load_next(0);
 #pragma unroll 1
   for (int index = 0; index < steps; ++index) {
     const gpu::Step step = next;
     const int stage = index % Tiles::kStages;
     ptx::wait_for_copies();
     ptx::sync_block();
-    if (Tiles::kStages == 2 && index + 1 < steps) load(next = stream.take_last(), 1 - stage);
+    if (Tiles::kStages == 2 && index + 1 < steps) load_next(1 - stage);
     compute(step, stage, index == 0);
     if (Tiles::kStages == 1 && index + 1 < steps) {
       ptx::sync_block();
-      load(next = stream.take_last(), 0);
+      load_next(0);
     }
   }
 }

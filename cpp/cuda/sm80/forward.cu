@@ -58,19 +58,20 @@ class ForwardBlock {
     const Problem& problem = params_.problem;
     const ForwardBuffers& buffers = params_.buffers;
     const Sequence& sequence = plan_.sequence;
-    const int key_head = plan_.head / problem.group_size();
+    const int key_head = problem.key_head(plan_.head);
     const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence, Side::kQueries, plan_.head);
-    const auto keys = input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head);
-    const auto values = input_rows<Element>(buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head);
-    const auto bias = bias_source<Tiles>(problem, plan_, plan_.head);
+    start_held_load<Tiles::kThreads>(shared_.query, queries, plan_.first_row);
 
-    shared_.query.template start_load<Tiles::kThreads>(queries.from(plan_.first_row));
+    const FeedOf<decltype(shared_.key), Tiles::kThreads> keys(input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head));
+    const FeedOf<decltype(shared_.value), Tiles::kThreads> values(input_rows<Element>(buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
+    const auto bias = bias_feed<Tiles>(problem, plan_, plan_.head);
     for_each_step<Tiles>(
         params_.work, plan_, plan_.head,
-        [&](gpu::Step step, int stage) {
-          shared_.key[stage].template start_load<Tiles::kThreads>(keys.from(step.first));
-          shared_.value[stage].template start_load<Tiles::kThreads>(values.from(step.first));
-          if constexpr (Tiles::kStagesBias) shared_.bias[stage].start_load(bias, step);
+        [&](gpu::Step step, int stage, auto is_ragged) {
+          constexpr bool kRagged = decltype(is_ragged)::value;
+          keys.template start<kRagged>(shared_.key[stage], step.first);
+          values.template start<kRagged>(shared_.value[stage], step.first);
+          if constexpr (Tiles::kStagesBias) bias.template start<kRagged>(shared_.bias[stage], step);
         },
         [&](gpu::Step step, int stage, bool is_first) {
           if (!rows_.see_nothing_of(step)) absorb(step, stage, is_first);

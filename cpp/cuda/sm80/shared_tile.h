@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/ptx/async_copy.h"
 #include "cuda/warp/global_rows.h"
@@ -11,6 +12,12 @@ namespace jax_attn::sm80 {
 using warp::kChunkBytes;
 
 JAX_ATTN_DEVICE uint32_t held_lane() { return ptx::held_thread_index() % warp::kThreads; }
+
+// Calls `visit` with the answer as a type, so that one branch serves all copies of a step.
+template <class Visit>
+JAX_ATTN_DEVICE void with_raggedness(bool is_ragged, Visit visit) {
+  is_ragged ? visit(std::true_type{}) : visit(std::false_type{});
+}
 
 // A tile is a row of panels, each up to 128 bytes wide. The chunks of a panel's row are permuted by
 // XOR, so that the same chunk of eight rows in a row spans all banks.
@@ -44,37 +51,53 @@ class alignas(128) SharedTile {
             row * kPanelRowBytes + (chunk % kPanelChunks ^ swizzle) * kChunkBytes};
   }
 
-  // By all `kThreads` of the block. What `source` does not have becomes zeros.
+  // A thread's share of the copies into such tiles from one array, by all `kThreads` of the block.
   template <int kThreads>
-  JAX_ATTN_DEVICE void start_load(const warp::GlobalRows<const Element>& source) {
-    constexpr int kRowsAtOnce = lesser(kRows, kThreads / kPanelChunks);
-    constexpr int kChunksAtOnce = kThreads / kRowsAtOnce;
+  class Feed {
+    static constexpr int kRowsAtOnce = lesser(kRows, kThreads / kPanelChunks);
+    static constexpr int kChunksAtOnce = kThreads / kRowsAtOnce;
     static_assert(kRowsAtOnce % 8 == 0 && kChunks % kChunksAtOnce == 0, "every round is whole");
 
-    const uint32_t thread = ptx::held_thread_index();
-    const int row = thread / kPanelChunks % kRowsAtOnce;
-    const int chunk = thread / (kPanelChunks * kRowsAtOnce) * kPanelChunks + thread % kPanelChunks;
-    const Cursor target = cursor(row, chunk);
-    const auto own = source.from(position_in(row), chunk * kChunkElements);
-    const auto copy = [&](int rows, int chunks, bool exists) {
-      const Element* const first = own.at(position_in(rows), 0);
-      ptx::copy_async<kChunkBytes>(target.at(rows, chunks), first + chunks * kChunkElements, exists);
-    };
-    constexpr int kRounds = kRows / kRowsAtOnce * (kChunks / kChunksAtOnce);
-    const auto rows_of = [](uint32_t round) { return round / (kChunks / kChunksAtOnce) * kRowsAtOnce; };
-    const auto chunks_of = [](uint32_t round) { return round % (kChunks / kChunksAtOnce) * kChunksAtOnce; };
+   public:
+    JAX_ATTN_DEVICE explicit Feed(const warp::GlobalRows<const Element>& source) : source_(source) {
+      const Share own(ptx::held_thread_index());
+      source_.corner = source.at(position_in(own.row), own.chunk * kChunkElements);
+      ptx::pin(source_.corner);
+    }
 
-    if (source.rows.contains({0, kRows}) && source.columns.begin <= 0) {
+    // What the array does not have becomes zeros. Unless `kRagged`, that can only be last columns.
+    template <bool kRagged>
+    JAX_ATTN_DEVICE void start(SharedTile& tile, int first_row, int first_column = 0) const {
+      const Share own(kRagged ? ptx::thread_index() : ptx::held_thread_index());
+      const Cursor target = tile.cursor(own.row, own.chunk);
+      const auto source = source_.from(first_row, first_column);
+      // Unrolled, the tests of the rare ragged tile would be hoisted into every step.
+#pragma unroll(kRagged ? 1 : kRows)
+      for (int rows = 0; rows < kRows; rows += kRowsAtOnce) {
+        const Element* const first = source.at(position_in(rows), 0);
+        const bool has_row = source.rows.contains(position_in(own.row + rows));
 #pragma unroll
-      for (int i = 0; i < kRounds; ++i) copy(rows_of(i), chunks_of(i), chunks_of(i) * kChunkElements < own.columns.end);
-      return;
+        for (int chunks = 0; chunks < kChunks; chunks += kChunksAtOnce) {
+          const int column = (own.chunk + chunks) * kChunkElements;
+          const bool exists = kRagged ? has_row && source.columns.contains(column) : column < source.columns.end;
+          ptx::copy_async<kChunkBytes>(target.at(rows, chunks), first + chunks * kChunkElements, exists);
+        }
+      }
     }
-    // Only a ragged tile comes here. Unrolled, its tests would be hoisted into every step.
-#pragma unroll 1
-    for (int i = 0; i < kRounds; ++i) {
-      copy(rows_of(i), chunks_of(i), own.rows.contains(position_in(rows_of(i))) && own.columns.contains(chunks_of(i) * kChunkElements));
-    }
-  }
+
+   private:
+    // A thread's first chunk.
+    struct Share {
+      JAX_ATTN_DEVICE explicit Share(uint32_t thread)
+          : row(thread / kPanelChunks % kRowsAtOnce),
+            chunk(thread % kThreads / (kPanelChunks * kRowsAtOnce) * kPanelChunks + thread % kPanelChunks) {}
+
+      uint32_t row;
+      uint32_t chunk;
+    };
+
+    warp::GlobalRows<const Element> source_;  // with that chunk for its corner, and the tile's bounds
+  };
 
  private:
   // This only moves bits, so it is additive over rows that share none.
@@ -85,5 +108,9 @@ class alignas(128) SharedTile {
 
   unsigned char bytes_[kRows * kColumns * sizeof(Element)];
 };
+
+// Also for an array of stages.
+template <class Tile, int kThreads>
+using FeedOf = typename std::remove_extent_t<Tile>::template Feed<kThreads>;
 
 }  // namespace jax_attn::sm80

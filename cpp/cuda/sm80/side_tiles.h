@@ -17,7 +17,7 @@ struct SideRows {
       return {input_rows<Element>(buffers.query, problem.query_layout(), sequence, side, query_head),
               input_rows<Element>(buffers.d_out, problem.out_layout(), sequence, side, query_head)};
     }
-    const int head = query_head / problem.group_size();
+    const int head = problem.key_head(query_head);
     return {input_rows<Element>(buffers.key, problem.key_layout(), sequence, side, head),
             input_rows<Element>(buffers.value, problem.value_layout(), sequence, side, head)};
   }
@@ -29,10 +29,18 @@ struct SideTiles {
   SharedTile<Element, kRows, kValueSize, kRun> for_weights;
 
   template <int kThreads>
-  JAX_ATTN_DEVICE void start_load(const SideRows<Element>& rows, int first_row, int first_channel = 0) {
-    for_scores.template start_load<kThreads>(rows.for_scores.from(first_row, first_channel));
-    for_weights.template start_load<kThreads>(rows.for_weights.from(first_row, first_channel));
-  }
+  struct Feed {
+    JAX_ATTN_DEVICE explicit Feed(const SideRows<Element>& rows) : for_scores(rows.for_scores), for_weights(rows.for_weights) {}
+
+    template <bool kRagged>
+    JAX_ATTN_DEVICE void start(SideTiles& tiles, int first_row, int first_channel = 0) const {
+      for_scores.template start<kRagged>(tiles.for_scores, first_row, first_channel);
+      for_weights.template start<kRagged>(tiles.for_weights, first_row, first_channel);
+    }
+
+    FeedOf<decltype(SideTiles::for_scores), kThreads> for_scores;
+    FeedOf<decltype(SideTiles::for_weights), kThreads> for_weights;
+  };
 };
 
 }  // namespace jax_attn::sm80

@@ -16,18 +16,29 @@ class StagedBias {
   static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
 
  public:
-  // One head's live part, from the held tile's first position on.
-  JAX_ATTN_DEVICE static warp::GlobalRows<const Element> source(const Problem& problem, const gpu::Plan& plan, int head) {
-    const Broadcast& shape = problem.bias.shape;
-    const warp::GlobalRows<const Element> plane{
-        static_cast<const Element*>(problem.bias.data) + shape.plane_offset(plan.sequence.batch, head),
-        shape.row_stride(), plan.sequence.visibility.live_rows(), {0, problem.keys}};
-    return kHoldsKeys ? plane.from(0, plan.first_row) : plane.from(plan.first_row);
-  }
+  using Tile = SharedTile<Element, kHoldsKeys ? Tiles::kStreamed : Tiles::kHeld, kHoldsKeys ? Tiles::kHeld : Tiles::kStreamed>;
 
-  JAX_ATTN_DEVICE void start_load(const warp::GlobalRows<const Element>& source, gpu::Step step) {
-    tile_.template start_load<Tiles::kThreads>(kHoldsKeys ? source.from(step.first) : source.from(0, step.first));
-  }
+  // Of one head, for one held tile.
+  class Feed {
+   public:
+    JAX_ATTN_DEVICE Feed(const Problem& problem, const gpu::Plan& plan, int head) : feed_(source(problem, plan, head)) {}
+
+    template <bool kRagged>
+    JAX_ATTN_DEVICE void start(StagedBias& stage, gpu::Step step) const {
+      feed_.template start<kRagged>(stage.tile_, kHoldsKeys ? step.first : 0, kHoldsKeys ? 0 : step.first);
+    }
+
+   private:
+    JAX_ATTN_DEVICE static warp::GlobalRows<const Element> source(const Problem& problem, const gpu::Plan& plan, int head) {
+      const Broadcast& shape = problem.bias.shape;
+      const warp::GlobalRows<const Element> plane{
+          static_cast<const Element*>(problem.bias.data) + shape.plane_offset(plan.sequence.batch, head),
+          shape.row_stride(), plan.sequence.visibility.live_rows(), {0, problem.keys}};
+      return kHoldsKeys ? plane.from(0, plan.first_row) : plane.from(plan.first_row);
+    }
+
+    FeedOf<Tile, Tiles::kThreads> feed_;
+  };
 
   // score -> score * scale + bias, for the fragment of the held rows from `first_row`.
   JAX_ATTN_DEVICE void add_to(Scores& scores, int first_row, float scale) const {
@@ -46,13 +57,13 @@ class StagedBias {
   }
 
  private:
-  SharedTile<Element, kHoldsKeys ? Tiles::kStreamed : Tiles::kHeld, kHoldsKeys ? Tiles::kHeld : Tiles::kStreamed> tile_;
+  Tile tile_;
 };
 
 template <class Tiles>
-JAX_ATTN_DEVICE auto bias_source(const Problem& problem, const gpu::Plan& plan, int head) {
+JAX_ATTN_DEVICE auto bias_feed(const Problem& problem, const gpu::Plan& plan, int head) {
   if constexpr (Tiles::kStagesBias) {
-    return StagedBias<Tiles>::source(problem, plan, head);
+    return typename StagedBias<Tiles>::Feed(problem, plan, head);
   } else {
     return Absent{};
   }

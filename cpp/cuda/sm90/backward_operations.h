@@ -152,7 +152,7 @@ class BackwardOperations {
     if constexpr (kHoldsKeys) {
       if constexpr (Features::may_have(gpu::kDropout)) d_value_.scale(problem.dropout.gain);
       d_held_.scale(scale_);
-      const int head = plan_.head / problem.group_size();
+      const int head = problem.key_head(plan_.head);
       if (!Tiles::kOneSided && params_.scratch.key_gradient) {
         add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head), d_value_);
         add(own_rows<float>(params_.scratch.key_gradient, problem.key_layout(), head), d_held_);

@@ -43,7 +43,7 @@ class BackwardProducer {
 
   JAX_ATTN_DEVICE Corner corner(const gpu::Plan& plan, Side side, int query_head, int row) const {
     const Problem& problem = params_.problem;
-    const int head = side == Side::kKeys ? query_head / problem.group_size() : query_head;
+    const int head = side == Side::kKeys ? problem.key_head(query_head) : query_head;
     return corner_of(problem, plan.sequence, side, head, row);
   }
 

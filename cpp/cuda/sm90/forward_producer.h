@@ -42,7 +42,7 @@ class ForwardProducer {
     const Problem& problem = params_.problem;
     gpu::TileStream stream =
         params_.work.list.stream<kMayHaveMap<Tiles>>(plan, shape_of<Tiles>(), plan.head);
-    Corner keys = corner_of(problem, plan.sequence, Side::kKeys, plan.head / problem.group_size());
+    Corner keys = corner_of(problem, plan.sequence, Side::kKeys, problem.key_head(plan.head));
 #pragma unroll 1
     for (int index = 0; index < plan.steps; ++index) {
       const gpu::Step step = stream.take_last();

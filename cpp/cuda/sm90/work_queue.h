@@ -21,7 +21,7 @@ struct WorkSource {
   }
 };
 
-// Both sides read a plan where it lies until it is popped, which spares their registers.
+// Consumers read a plan where it lies until they pop it, which spares their registers.
 class WorkQueue {
  public:
   JAX_ATTN_DEVICE void initialise(int consumer_warps) { pipeline_.initialise(consumer_warps); }
@@ -31,12 +31,12 @@ class WorkQueue {
   JAX_ATTN_DEVICE void fill(const Problem& problem, const WorkSource& work, Feed feed) {
     uint32_t item = 0;
     for (int index = work.first(); index < work.list.schedule.size(); index = work.claim_next()) {
+      const gpu::Plan plan = work.list.plan<kMayHaveMap<Tiles>>(problem, shape_of<Tiles>(), index);
+      if (!plan.exists(Tiles::kSide)) continue;
       Slot& slot = acquire(item);
-      slot.plan = work.list.plan<kMayHaveMap<Tiles>>(problem, shape_of<Tiles>(), index);
-      if (!slot.plan.exists(Tiles::kSide)) continue;
-      slot.closed = false;
+      slot = {plan, false};
       pipeline_.publish(item++);
-      feed(slot.plan);
+      feed(kMayHaveMap<Tiles> ? slot.plan : plan);  // a map leaves it no registers
     }
     acquire(item).closed = true;
     pipeline_.publish(item);

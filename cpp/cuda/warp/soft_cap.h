@@ -43,8 +43,8 @@ JAX_ATTN_DEVICE void take_tanh(Scores& scores, float slope) {
 // lower, for a smaller range, and has the slope's powers in its coefficients.
 template <class Scores>
 JAX_ATTN_DEVICE void take_tanh_of_usual_slope(Scores& scores, float slope) {
-  constexpr float kLimit = 0.33f;  // the relative error is 9e-8
-  constexpr float kCoefficients[] = {-3.333285755e-01f, 1.330660094e-01f, -4.965298183e-02f};
+  constexpr float kLimit = 0.35f;  // the relative error is 4e-8
+  constexpr float kCoefficients[] = {-3.333266316e-1f, 1.329982529e-1f, -4.914849535e-2f};
   if (any_exceeds(scores, slope, kLimit)) {
     return scores.for_each([&](float& score, int, int) { score = tanh_by_exponential(score, slope); });
   }
