@@ -1,3 +1,4 @@
+import collections
 import os
 
 # Several test processes may share one GPU.
@@ -5,6 +6,33 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.cases")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The portable family is slow to simulate, so it gets every third case of each test."""
+    cases = collections.Counter()
+    for item in items:
+        if "simulated-sm80" in item.name:
+            if cases[item.originalname] % 3 != 0:
+                item.add_marker(pytest.mark.full)
+            cases[item.originalname] += 1
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compilation_cache(tmp_path_factory):
+    """Every back end is judged against the same baselines, and the simulator clears JAX's caches."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from tests.cases import Case, assert_right
+from tests.cases import Case, assert_right, normal
 from tests.oracle import Results
 
 
 @pytest.fixture(scope="module")
 def case_and_results():
-    case = Case.draw(queries=300, keys=300, is_causal=True, query_seq_lengths=np.array([290]))
+    trained = {"bias": normal(0, (1, 300, 300), "float32"), "sinks": np.zeros(2, np.float32)}
+    case = Case.draw(queries=300, keys=300, is_causal=True, query_seq_lengths=np.array([290]), **trained)
     return case, case.run()
 
 
@@ -29,7 +30,7 @@ def padding_unwritten(x):
     x[0, 295] = 1e-6
 
 
-@pytest.mark.parametrize("field", Results._fields)
+@pytest.mark.parametrize("field", Results._fields[:-1])
 @pytest.mark.parametrize("spoil", [scaled_by_two_percent, one_row_lost, one_nan, padding_unwritten])
 def test_rejects(case_and_results, field, spoil):
     case, results = case_and_results
@@ -37,3 +38,10 @@ def test_rejects(case_and_results, field, spoil):
     spoil(spoilt)
     with pytest.raises(AssertionError, match=field):
         assert_right(case, results._replace(**{field: spoilt}))
+
+
+def test_rejects_a_wrong_gradient_of_the_sinks(case_and_results):
+    case, results = case_and_results
+    assert_right(case, results)
+    with pytest.raises(AssertionError, match="d_sinks"):
+        assert_right(case, results._replace(d_sinks=results.d_sinks * 1.05))

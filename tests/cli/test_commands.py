@@ -9,6 +9,10 @@ from jax_attn._cli.workloads import Workload
 from tests.oracle import visible_pairs
 
 TINY = Workload("tiny", 2, 256, 4, 2, 64, causal=True)
+VARIANTS = (
+    TINY.variant("everything", bias=True, soft_cap=5.0, sinks=True, dropout_rate=0.1),
+    TINY.variant("segments", sequences=(100, 156), packed_as="segments"),
+)
 
 
 @pytest.fixture
@@ -19,11 +23,13 @@ def _wrong_kernels(monkeypatch):
 
 @pytest.fixture
 def run_bench(monkeypatch, tmp_path):
-    monkeypatch.setitem(bench._WORKLOADS, TINY.name, TINY)
+    for workload in (TINY, *VARIANTS):
+        monkeypatch.setitem(bench._WORKLOADS, workload.name, workload)
     monkeypatch.chdir(tmp_path)
 
-    def run():
-        status = main(["bench", "--workloads=tiny", "--seconds=0.01", "--peers", "cudnn", "jax.nn"])
+    def run(*workloads):
+        chosen = ["--workloads", *(workloads or ["tiny"])]
+        status = main(["bench", *chosen, "--seconds=0.01", "--peers", "jax.nn"])
         return status, json.loads((tmp_path / "bench.json").read_text())["results"]
 
     return run
@@ -54,6 +60,15 @@ def test_bench_writes_a_table_json_and_a_plot(run_bench, capsys, tmp_path):
     assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_bench_times_a_variant_beside_the_workload_that_it_varies(run_bench, capsys):
+    status, results = run_bench(*(variant.name for variant in VARIANTS))
+    assert status == 0
+    assert [result["workload"] for result in results if result["seconds"]] == 2 * [
+        *("tiny", "tiny", "tiny-everything", "tiny-segments")
+    ]
+    assert "(relative time)" in capsys.readouterr().out
+
+
 @pytest.mark.usefixtures("_wrong_kernels")
 def test_bench_does_not_time_a_wrong_result(run_bench):
     status, results = run_bench()
@@ -69,6 +84,11 @@ def test_bench_rejects_bad_flags(arguments, capsys):
     with pytest.raises(SystemExit):
         main(["bench", *arguments])
     assert f"argument {arguments[0].partition('=')[0]}" in capsys.readouterr().err
+
+
+def test_flops_of_packed_sequences_and_two_head_sizes():
+    workload = Workload("", 1, 5, 4, 2, 16, causal=True, sequences=(2, 3), value_head_size=8)
+    assert workload.flops("forward") == 2 * (3 + 6) * 4 * (16 + 8)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_gradient_of_the_lse_alone(backend):
         lambda *x: jax_attn.attention_with_lse(*x, implementation="fused")[1], *case.inputs
     )
     expected = case.replace(d_out=np.zeros_like(case.d_out)).run("xla")
-    assert_close(pull_back(jnp.asarray(case.d_lse)), expected[2:])
+    assert_close(pull_back(jnp.asarray(case.d_lse)), expected[2:5])
 
 
 @pytest.mark.parametrize("scale", [0.2, 0.0, -0.1])

@@ -114,7 +114,7 @@ def test_logits_of_a_million_stay_finite(backend, size):
     for dtype in backend.dtypes:
         case = Case.draw(1, 70, 300, 1, dtype=dtype, scale=1.0, is_causal=True, query_offset=200)
         results = with_logit_offsets(case, size * np.linspace(1, 0.5, 300), 1024).run()
-        assert all(np.isfinite(x.astype(np.float32)).all() for x in results)
+        assert all(np.isfinite(x.astype(np.float32)).all() for x in jax.tree.leaves(results))
 
 
 @pytest.mark.parametrize("traced", [False, True])
@@ -151,7 +151,7 @@ def test_hostile_windows(backend, window):
 @pytest.mark.launches_nothing
 def test_empty_axes(backend, batch, queries, keys, heads):
     case = Case.draw(batch, queries, keys, heads, 1, is_causal=True)
-    out, lse, *gradients = case.run()
+    out, lse, *gradients = jax.tree.leaves(case.run())
     assert out.shape == case.query.shape
     assert [x.shape for x in gradients] == [x.shape for x in case.inputs]
     assert not any(x.any() for x in (out, *gradients))

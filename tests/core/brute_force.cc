@@ -1,13 +1,17 @@
 // Checks core/'s ranges against a dense mask, for every small band, length and tile size.
 #include <cstdio>
 #include <cstdlib>
+#include <random>
 #include <set>
 #include <string>
 #include <tuple>
+#include <vector>
 
 #include "core/problem.h"
 #include "core/schedule.h"
+#include "core/slots.h"
 #include "core/tiling.h"
+#include "gpu/tile_stream.h"
 
 using namespace jax_attn;
 
@@ -69,8 +73,8 @@ void check_tiles() {
         EXPECT(v.seen_by_all(rows).contains(tile) == (seeing == rows.size() * size));
         reached += seeing;
       };
-      const TileWalk walk = TileWalk::over(v.seen_by_any(rows), size);
-      for (int step = 0; step < walk.steps; ++step) visit(walk.span(step, size));
+      gpu::TileStream stream = gpu::TileStream::covering(v.seen_by_any(rows), size);
+      for (int left = stream.candidates(); left > 0; --left) visit(Interval::of_size(stream.take_last().first, size));
       EXPECT(reached == all);
 
       const Tiling tiling{v.columns, size};
@@ -96,8 +100,10 @@ void check_schedule() {
     for (int heads = 1; heads <= 5; ++heads)
       for (int tiles = 1; tiles <= 4; ++tiles)
         for (int fit = 0; fit <= 22; ++fit)
-          for (const bool last_first : {false, true}) {
-            const Schedule schedule = Schedule::make(batch, heads, tiles, fit, last_first);
+          for (int form = 0; form < 16; ++form) {
+            const bool last_first = form & 1;
+            Schedule schedule = Schedule::make(batch, heads, tiles, fit, last_first, 1 + form / 4 * 2);
+            schedule.batch_first = form & 2;
             EXPECT(schedule.section_heads <= greater(fit, 1));
             std::set<std::tuple<int, int, int>> items;
             for (int index = 0; index < schedule.size(); ++index) {
@@ -105,7 +111,7 @@ void check_schedule() {
               EXPECT(item.batch < batch && item.head < heads && 0 <= item.tile &&
                      item.tile < tiles);
               items.emplace(item.batch, item.head, item.tile);
-              if (index % (schedule.section_heads * tiles) == 0) continue;
+              if (index % (schedule.section_heads * tiles) == 0 && index <= schedule.last_section * tiles) continue;
               const int change = item.tile - schedule[index - 1].tile;
               EXPECT(last_first ? change <= 0 : change >= 0);
             }
@@ -113,6 +119,49 @@ void check_schedule() {
           }
   const Visibility causal{100, 100, -100, 0};
   EXPECT(last_rows_see_more(causal, false) && !last_rows_see_more(causal.transposed(), true));
+}
+
+// A mapped stream gives just the visited tiles, from either end and across the map's words.
+void check_maps() {
+  constexpr int kTiles = 100;
+  std::mt19937 random;
+  for (int trial = 0; trial < 3000; ++trial) {
+    gpu::MapWord map[ceil_div(kTiles, kWordBits)] = {};
+    std::vector<gpu::Step> steps;
+    for (int tile = 0; tile < kTiles; ++tile) {
+      if (random() % (1 + trial % 60) != 0) continue;
+      steps.push_back({2 * tile - 1, int(random() % 2)});
+      map[tile / kWordBits].visited |= 1u << tile % kWordBits;
+      map[tile / kWordBits].partial |= uint32_t(steps.back().partial) << tile % kWordBits;
+    }
+    auto forwards = gpu::TileStream::within({2 * kTiles - 1, 2}, {0, 2 * kTiles - 1}, map), backwards = forwards;
+    const auto same = [](gpu::Step a, gpu::Step b) { return a.first == b.first && a.partial == b.partial; };
+    for (size_t i = 0; i < steps.size(); ++i) {
+      EXPECT(same(forwards.take_first(), steps[i]) && same(backwards.take_last(), steps.rbegin()[i]));
+    }
+  }
+}
+
+// Whatever the offsets, no tile leaves the array. If they are in order, the tiles cover it once.
+void check_slots() {
+  constexpr int kTokens = 9;
+  for (int code = 0; code < 13 * 13 * 13; ++code)
+    for (int size = 1; size <= 4; ++size) {
+      const int32_t offsets[] = {code % 13 - 2, code / 13 % 13 - 2, code / 169 - 2};
+      Problem problem{};
+      problem.queries = problem.keys = kTokens, problem.boundaries = 3;
+      problem.query_offsets = problem.key_offsets = offsets;
+      const TileSlots slots{problem, Side::kQueries, size};
+      int covers[kTokens] = {};
+      for (int slot = 0; slot < slots.count(); ++slot) {
+        const HeldTile tile = slots.tile_in(0, slot);
+        const Interval extent = tile.sequence.queries, rows = tile.rows.intersect({0, extent.size()});
+        EXPECT((Interval{0, kTokens}.contains(extent)) && tile.place.tile >= 0);
+        for (int row = rows.begin; row < rows.end; ++row) ++covers[extent.begin + row];
+      }
+      if (offsets[0] > offsets[1] || offsets[1] > offsets[2]) continue;
+      for (const int count : covers) EXPECT(count == 1);
+    }
 }
 
 // Clamping untrusted values must change nothing that a row sees.
@@ -129,7 +178,7 @@ void check_hostile_values() {
           const Visibility meant{lesser(rows, 5), lesser(columns, 6), lower, upper};
           for (int row = -1; row < 8; ++row)
             for (int column = -1; column < 8; ++column)
-              EXPECT(problem.visibility(0).seen_by(row).contains(column) ==
+              EXPECT(problem.sequence(0).visibility.seen_by(row).contains(column) ==
                      sees(meant, row, column));
         }
 }
@@ -140,6 +189,8 @@ int main(int, char** arguments) {
   const std::string name = arguments[1];
   if (name == "intervals") check_intervals();
   if (name == "tiles") check_tiles();
+  if (name == "maps") check_maps();
+  if (name == "slots") check_slots();
   if (name == "cover") check_cover();
   if (name == "schedule") check_schedule();
   if (name == "hostile_values") check_hostile_values();

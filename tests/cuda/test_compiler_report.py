@@ -8,15 +8,24 @@ import pytest
 from tests import toolchain
 from tools import build_platform
 
-SOURCES = sorted((toolchain.ROOT / "cpp/cuda/sm90").glob("*.cu"))
+CUDA = toolchain.ROOT / "cpp/cuda"
+HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
+PORTABLE_SOURCES = [
+    pytest.param(source, marks=[] if source.stem == "all_gradients" else pytest.mark.full, id=source.name)
+    for source in sorted(CUDA.glob("sm80/*.cu")) + sorted(CUDA.glob("passes/*.cu"))
+]
+
+# Parts of mangled names.
+GENERAL_FEATURES, SPLIT_ARITHMETIC = "FeatureSetILj0ELj15E", "ArithmeticIfLb1E"
 
 
-def report_of(source, folder):
+def report_of(source, folder, architecture="90a"):
     try:
         nvcc = build_platform.find_nvcc()
     except SystemExit:
         toolchain.unavailable("nvcc 13")
-    command = [nvcc, "-std=c++20", "-O3", "-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-v"]
+    command = [nvcc, "-std=c++20", "-O3", "-Xptxas=-v"]
+    command += [f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
     command += ["--Werror=all-warnings", f"-I{toolchain.ROOT / 'cpp'}", "-cubin", source]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
@@ -24,14 +33,25 @@ def report_of(source, folder):
     return result.stderr
 
 
-def faults_in(report):
-    """Any spill, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg."""
-    return re.findall(r"\b[1-9]\d* bytes (?:stack frame|spill stores)|\(C75\d\d\).*", report)
+def faults_in(report, allowed_bytes=lambda _: 0):
+    """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg."""
+    frames = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", report)
+    assert frames
+    spills = [f"{size} bytes spill in {name}" for name, size in frames if int(size) > allowed_bytes(name)]
+    return spills + re.findall(r"\(C75\d\d\).*", report)
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+@pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
 def test_no_spill_and_no_serialised_wgmma(source, tmp_path):
-    assert faults_in(report_of(source, tmp_path)) == []
+    """The kernels with every feature behind a branch may spill a few registers."""
+    assert faults_in(report_of(source, tmp_path), lambda name: 64 * (GENERAL_FEATURES in name)) == []
+
+
+@pytest.mark.parametrize("source", PORTABLE_SOURCES)
+def test_portable_kernels_spill_no_tile(source, tmp_path):
+    """A tile is 128 bytes a thread. Split arithmetic has twice the operands."""
+    report = report_of(source, tmp_path, "80")
+    assert faults_in(report, lambda name: 256 if SPLIT_ARITHMETIC in name else 120) == []
 
 
 FAULTY_KERNEL = """

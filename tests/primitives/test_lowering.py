@@ -32,9 +32,9 @@ def lower(platform, head_size=64, dtype="bfloat16", **options):
     return jax.jit(step).trace(query, key, key).lower(lowering_platforms=(platform,)).as_text()
 
 
-def pretend_gpu(monkeypatch, compute_capability, built=True):
+def pretend_gpu(monkeypatch, compute_capability, built=("80", "90")):
     monkeypatch.setattr(CUDA, "local_compute_capabilities", lambda: {compute_capability})
-    monkeypatch.setattr(CUDA, "is_built", lambda: built)
+    monkeypatch.setattr(CUDA, "built_architectures", lambda: list(built))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
@@ -67,6 +67,39 @@ def test_calling_convention_is_frozen():
     ) in backward
 
 
+def test_convention_for_the_options_is_frozen():
+    def step(query, bias, sinks, mask, ids, rng):
+        def attention(query, bias, sinks):
+            options = {"logits_soft_cap": 8, "dropout_rate": 0.5, "reproducible": True}
+            return jax_attn.dot_product_attention(
+                *[query] * 3, bias, mask, sinks=sinks, segment_ids=ids, dropout_rng=rng, **options
+            )
+
+        return jax.vjp(attention, query, bias, sinks)[1](query)
+
+    shapes = [((2, 70, 4, 64), "bfloat16"), ((70,), "float16"), ((4,), "float32")]
+    shapes += [((70, 70), bool), ((2, 70), "int32"), ((2,), "uint32")]
+    traced = jax.jit(step).trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    (backward,) = (line for line in text.splitlines() if "@jax_attn_backward_v1" in line)
+    assert (
+        "{dropout_gain = 2.000000e+00 : f32, dropout_threshold = 2147483648 : ui32, "
+        "lower = -2147483647 : i32, optional_operands = 32640 : ui32, optional_results = 3 : ui32, "
+        "reproducible = true, scale = 1.250000e-01 : f32, soft_cap = 8.000000e+00 : f32, "
+    ) in backward
+    assert re.findall(r"tensor<(\w+)>", backward.rpartition(" : (")[2])[6:-1] == [
+        *("2x70xi32", "2x70xi32", "2x4xf32", "1x1x70x3xui32", "1x1x1x70xf16"),
+        *("2x4x70xui32", "2x70xui32", "2x4x70xf32"),
+        *["2x70x4x64xbf16"] * 3,
+        *("2x4x70xf32", "1x1x1x64x70xf32"),
+    ]
+
+
+def test_gradients_that_nobody_asks_for_are_not_computed():
+    options = {"bias": np.zeros((200, 200), np.float32), "sinks": np.zeros(4, np.float32)}
+    assert "optional_results" not in lower("cuda", **options)
+
+
 def test_exported_program_runs():
     inputs = Case.draw().inputs
     function = jax.jit(functools.partial(jax_attn.dot_product_attention, is_causal=True))
@@ -85,10 +118,11 @@ def test_other_platforms_take_plain_jax():
 @pytest.mark.parametrize(
     ("gpu", "call", "reason"),
     [
-        (("8.0",), {}, "kernels for compute capability 9.0, and the GPU has 8.0"),
-        (("9.0", False), {}, "this build has no CUDA kernels"),
-        (("9.0",), {"dtype": "float32"}, "not float32"),
-        (("9.0",), {"head_size": 264}, "up to 256, not 264"),
+        ((75,), {}, "need compute capability 8.0 or later, and the GPU has 7.5"),
+        ((120,), {}, "kernels for sm_80, sm_90, and the GPU has 12.0 .*JAX_ATTN_ARCHS=120"),
+        ((80, ["86"]), {}, "kernels for sm_86, and the GPU has 8.0"),
+        ((90, []), {}, "this build has no CUDA kernels"),
+        ((90,), {"head_size": 264}, "up to 256, not 264"),
     ],
 )
 def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, call, reason):
@@ -101,6 +135,30 @@ def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, c
         lower("cuda", implementation="fused", **call)
 
 
+@pytest.mark.parametrize("gpu", [(89,), (103, ["100"]), (110, ["80", "ptx"])])
+def test_gpu_that_the_portable_kernels_serve(monkeypatch, gpu):
+    pretend_gpu(monkeypatch, *gpu)
+    assert "jax_attn_backward_v1" in lower("cuda", dtype="float32", implementation="fused")
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_full"),
+    [
+        (None, False),
+        ("high", False),
+        ("TF32_TF32_F32", False),
+        ("float32", True),
+        (jax.lax.Precision.HIGHEST, True),
+        (("default", "highest"), True),
+        (jax.lax.DotAlgorithmPreset.TF32_TF32_F32_X3, True),
+        (jax.lax.DotAlgorithm(np.float32, np.float32, np.float32), True),
+    ],
+)
+def test_precision_reaches_the_kernels(precision, is_full):
+    assert ("full_precision" in lower("cuda", dtype="float32", precision=precision)) == is_full
+    assert "full_precision" not in lower("cuda", precision=precision)
+
+
 def test_primitives_in_plain_jax_are_right(monkeypatch):
     monkeypatch.setattr(_backends.BACKENDS["cpu"], "refusal", lambda *_: "the test says so")
     case = Case.draw(2, 40, 50, 4, 2, scale=np.float32(0.2), query_seq_lengths=np.array([40, 9]))
@@ -109,14 +167,16 @@ def test_primitives_in_plain_jax_are_right(monkeypatch):
 
 
 def test_kernel_family_chosen_by_hand(monkeypatch):
-    pretend_gpu(monkeypatch, "9.0")
+    pretend_gpu(monkeypatch, 90)
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm80")
+    assert "family = 80" in lower("cuda", scale=2.0)
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
     assert "jax_attn_forward_v1" in lower("cuda")
-    pretend_gpu(monkeypatch, "8.6")
+    pretend_gpu(monkeypatch, 86)
     with pytest.raises(ValueError, match=r"JAX_ATTN_KERNELS is 'sm90', but .* has 8\.6"):
         lower("cuda", is_causal=True)
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm75")
-    with pytest.raises(ValueError, match="JAX_ATTN_KERNELS is 'sm75'; this build has 'sm90'"):
+    with pytest.raises(ValueError, match="JAX_ATTN_KERNELS is 'sm75'; it must be one of .*sm80"):
         lower("cuda", scale=1.0)
 
 

@@ -34,8 +34,8 @@ def shrink_backward_workspace(monkeypatch, floats):
     monkeypatch.setattr(
         _backends.CudaBackend,
         "workspace_floats",
-        lambda self, operation, sizes: (
-            whole(self, operation, sizes) - floats * (operation == "backward")
+        lambda self, operation, *call: (
+            whole(self, operation, *call) - floats * (operation == "backward")
         ),
     )
 
@@ -53,11 +53,23 @@ def test_too_small_a_workspace_is_an_error(monkeypatch):
         Case.draw().run()
 
 
-def test_program_lowered_for_another_gpu_is_an_error():
-    with (
-        simulated_gpu(compute_capability=86),
-        pytest.raises(XLA_ERROR, match="no kernel for sm_86"),
-    ):
+def test_portable_launch_without_room_for_sums_takes_two_kernels(monkeypatch):
+    shrink_backward_workspace(monkeypatch, 1000)
+    with simulated_gpu(compute_capability=86):
+        assert_right(Case.draw())
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"cu_seqlens_q": np.array([0, 70, 290])}])
+def test_portable_tiles_for_more_shared_memory(options):
+    with simulated_gpu(compute_capability=80):
+        assert_right(Case.draw(1, 300, 300, 2, 1, 128, **options))
+
+
+def test_program_lowered_for_another_gpu_is_an_error(monkeypatch):
+    with simulated_gpu(compute_capability=75), pytest.raises(XLA_ERROR, match="no kernel for sm_75"):
+        Case.draw().run()
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
+    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match="sm90, .* on sm_86"):
         Case.draw().run()
 
 

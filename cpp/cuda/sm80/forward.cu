@@ -48,8 +48,7 @@ class ForwardBlock {
     if (plan_.steps > 0) attend();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      warp::store_forward_result<Element>(params_.problem, params_.buffers, plan_, rows_.first(i),
-                                          softmax_[i], out_[i]);
+      warp::ForwardResult<Element>(params_.problem, params_.buffers, plan_, rows_.first(i), softmax_[i]).store_output(out_[i]);
     }
   }
 

@@ -26,21 +26,21 @@ class ForwardConsumer {
       const auto scale = LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
       Softmax softmax(scale.magnitude);
       out_.clear();
-      if (ptx::uniform(plan.steps) > 0) attend(plan, scale, softmax);
-      warp::store_forward_result<Element>(params_.problem, params_.buffers, plan, first_query(plan),
-                                          softmax, out_);
+      const Result result = ptx::uniform(plan.steps) > 0 ? attend(plan, scale, softmax) : result_of(plan, softmax);
+      result.store_output(out_);
       shared_.queue.pop(item);
     }
   }
 
  private:
   using Features = typename Tiles::Features;
+  using Result = warp::ForwardResult<Element>;
   using Scores = Accumulator<Tiles::kStreamed>;
   using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(gpu::kBias)>;
 
   // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
   // weights times its values. Its softmax then runs beside the products of the others.
-  JAX_ATTN_DEVICE void attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
+  JAX_ATTN_DEVICE Result attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
     const int steps = ptx::uniform(plan.steps);
     unmasked_ = warp::plainly_seen_keys(
         plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows), scale);
@@ -69,7 +69,13 @@ class ForwardConsumer {
       drop_weights(kept);
     }
     start_values();
+    const Result result = result_of(plan, softmax);
     finish_values();
+    return result;
+  }
+
+  JAX_ATTN_DEVICE Result result_of(const gpu::Plan& plan, const Softmax& softmax) const {
+    return {params_.problem, params_.buffers, plan, first_query(plan), softmax};
   }
 
   JAX_ATTN_DEVICE gpu::Step await_keys() {

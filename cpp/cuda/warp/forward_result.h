@@ -9,31 +9,40 @@
 
 namespace jax_attn::warp {
 
-template <class Element, class Softmax, class Out>
-JAX_ATTN_DEVICE void store_forward_result(const Problem& problem, const ForwardBuffers& buffers,
-                                          const gpu::Plan& plan, int first_query,
-                                          const Softmax& softmax, Out& out) {
-  const Sequence& sequence = plan.sequence;
-  float factors[kThreadRows];
-  LogSum sums[kThreadRows];
+template <class Element>
+class ForwardResult {
+ public:
+  // Writes the log-sum-exp. This needs no output yet, and so can run beside the last product.
+  template <class Softmax>
+  JAX_ATTN_DEVICE ForwardResult(const Problem& problem, const ForwardBuffers& buffers,
+                                const gpu::Plan& plan, int first_query, const Softmax& softmax)
+      : target_(GlobalRows<Element>::of(buffers.out, problem.out_layout(), plan.sequence.batch, plan.head, plan.sequence.queries).from(first_query)) {
+    const int row = lane_in_quad();
+    const int64_t offset = problem.row_offset(plan.sequence, plan.head) + first_query + fragment_row(row);
+    LogSum sums[kThreadRows];
 #pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) factors[row] = softmax.finish(row, sums[row]) * problem.dropout.gain;
-  if (problem.sinks) {
-    const float sink = problem.sink(sequence.batch, plan.head);
+    for (int i = 0; i < kThreadRows; ++i) factors_[i] = softmax.finish(i, sums[i]) * problem.dropout.gain;
+    if (problem.sinks) {
+      const float sink = problem.sink(plan.sequence.batch, plan.head);
 #pragma unroll
-    for (int row = 0; row < kThreadRows; ++row) factors[row] *= sums[row].join(sink);
-  }
-  out.scale_rows(factors);
-  const auto target = GlobalRows<Element>::of(buffers.out, problem.out_layout(), sequence.batch,
-                                              plan.head, sequence.queries);
-  store(target.from(first_query), out);
+      for (int i = 0; i < kThreadRows; ++i) factors_[i] *= sums[i].join(sink);
+    }
 
-  const int row = lane_in_quad(), query = first_query + fragment_row(row);
-  if (row >= kThreadRows || !target.rows.contains(query)) return;
-  const LogSum own = row == 0 ? sums[0] : sums[1];
-  const int64_t offset = problem.row_offset(sequence, plan.head) + query;
-  ptx::store_global(buffers.lse + offset, own.total());
-  if (Softmax::kIsExact && buffers.lse_remainder) ptx::store_global(buffers.lse_remainder + offset, own.remainder());
-}
+    const LogSum own = row == 0 ? sums[0] : sums[1];
+    const bool has_row = row < kThreadRows && target_.rows.contains(fragment_row(row));
+    if (has_row) ptx::store_global(buffers.lse + offset, own.total());
+    if (has_row && Softmax::kIsExact && buffers.lse_remainder) ptx::store_global(buffers.lse_remainder + offset, own.remainder());
+  }
+
+  template <class Out>
+  JAX_ATTN_DEVICE void store_output(Out& out) const {
+    out.scale_rows(factors_);
+    store(target_, out);
+  }
+
+ private:
+  GlobalRows<Element> target_;
+  float factors_[kThreadRows];
+};
 
 }  // namespace jax_attn::warp

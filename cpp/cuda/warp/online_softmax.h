@@ -12,13 +12,14 @@
 
 namespace jax_attn::warp {
 
-// One fused multiply-add scales a score and subtracts the reference, unless `kSubtractFirst`. That
-// takes one instruction more, and stays exact under a bias of -1e9 or the lowest float.
-template <class Element, class Scores, bool kSubtractFirst>
+// One fused multiply-add scales a score and subtracts the reference. Under a bias of -1e9 or the
+// lowest float the scaled reference is too coarse for that, or overflows. So if `kMayBeFar`, rows
+// with such a reference raise it at every tile, and subtract it first.
+template <class Element, class Scores, bool kMayBeFar>
 class OnlineSoftmax {
  public:
   using Weights = Operand<Element, Scores::kColumns>;
-  static constexpr bool kIsExact = kSubtractFirst;
+  static constexpr bool kIsExact = kMayBeFar;
 
   // `scale`, which must be positive, turns a score into a logit.
   JAX_ATTN_DEVICE explicit OnlineSoftmax(float scale = 1.0f) : factor_(scale * kLog2E), scale_(scale) {}
@@ -33,17 +34,17 @@ class OnlineSoftmax {
 
   JAX_ATTN_DEVICE void absorb_first(const Scores& scores, Weights& weights) {
     start_at(scores);
-    exponentiate(scores, weights, sum_);
+    exponentiate<kMayBeFar>(scores, weights, sum_);
   }
 
   // `out` holds the earlier weights times their values, and follows the reference.
   template <class Out>
   JAX_ATTN_DEVICE void absorb(const Scores& scores, Weights& weights, Out& out) {
     float tile_sum[kThreadRows];
-    exponentiate(scores, weights, tile_sum);
-    if (ptx::any_lane(ptx::max(tile_sum[0], tile_sum[1]) > kLargestSum)) {
+    exponentiate<false>(scores, weights, tile_sum);
+    if (ptx::any_lane(ptx::max(tile_sum[0], tile_sum[1]) > kLargestSum || is_far(0) || is_far(1))) {
       raise_reference(scores, tile_sum, out);
-      exponentiate(scores, weights, tile_sum);
+      exponentiate<kMayBeFar>(scores, weights, tile_sum);
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) sum_[row] += tile_sum[row];
@@ -52,7 +53,7 @@ class OnlineSoftmax {
   // Returns what normalises the row's output, which is 0 if it saw nothing.
   JAX_ATTN_DEVICE float finish(int row, LogSum& log_sum) const {
     const float sum = quad_sum(sum_[row]);
-    log_sum = {reference_[row] * (kSubtractFirst ? scale_ : kLn2), ptx::log2(sum) * kLn2};
+    log_sum = {reference_[row] * (kMayBeFar ? scale_ : kLn2), ptx::log2(sum) * kLn2};
     return sum == 0.0f ? 0.0f : ptx::reciprocal(sum);
   }
 
@@ -61,7 +62,13 @@ class OnlineSoftmax {
   // key that dominates its row becomes the reference, and so gets a weight that rounds exactly.
   static constexpr float kLargestSum = 256.0f;
 
-  // In the reference's unit: that of a score if it is subtracted first, else a base-2 logit.
+  // A base-2 logit that float32 rounds by less than 1e-5.
+  static constexpr float kFar = 128.0f;
+
+  // The reference is a score if it may be far, and otherwise a base-2 logit.
+  JAX_ATTN_DEVICE float as_logit(float reference) const { return kMayBeFar ? reference * factor_ : reference; }
+  JAX_ATTN_DEVICE bool is_far(int row) const { return kMayBeFar && fabsf(as_logit(reference_[row])) > kFar; }
+
   JAX_ATTN_DEVICE float largest(const Scores& scores, int row) const {
     // Two chains a row hide the latency of one another's comparisons.
     float chains[2] = {scores.at(row, 0), scores.at(row, 1)};
@@ -69,31 +76,32 @@ class OnlineSoftmax {
     for (int column = 2; column < Scores::kThreadColumns; ++column) {
       chains[column % 2] = ptx::max(chains[column % 2], scores.at(row, column));
     }
-    return quad_maximum(ptx::max(chains[0], chains[1])) * (kSubtractFirst ? 1.0f : factor_);
+    return quad_maximum(ptx::max(chains[0], chains[1])) * (kMayBeFar ? 1.0f : factor_);
   }
 
+  template <bool kSubtractFirst>
   JAX_ATTN_DEVICE void exponentiate(const Scores& scores, Weights& weights,
                                     float (&sums)[kThreadRows]) const {
     Scores unrounded = scores;
     unrounded.for_each([&](float& value, int row, int column) {
       value = ptx::exp2(kSubtractFirst ? (value - reference_[row]) * factor_
-                                       : ptx::fma(value, factor_, -reference_[row]));
+                                       : ptx::fma(value, factor_, -as_logit(reference_[row])));
       sums[row] = column == 0 ? value : sums[row] + value;
     });
     weights.round_from(unrounded);
     weights.pin();
   }
 
-  // Only the rows that need it change, so that no row's rounding depends on its neighbours.
+  // Only the rows that need it change their reference.
   template <class Out>
   JAX_ATTN_DEVICE void raise_reference(const Scores& scores, const float (&tile_sum)[kThreadRows],
                                        Out& out) {
     float corrections[kThreadRows];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const float candidate = largest(scores, row);
-      const float raised = quad_maximum(tile_sum[row]) > kLargestSum ? candidate : reference_[row];
-      corrections[row] = ptx::exp2((reference_[row] - raised) * (kSubtractFirst ? factor_ : 1.0f));
+      const float candidate = ptx::max(reference_[row], largest(scores, row));
+      const float raised = quad_maximum(tile_sum[row]) > kLargestSum || is_far(row) ? candidate : reference_[row];
+      corrections[row] = ptx::exp2(as_logit(reference_[row] - raised));
       reference_[row] = raised;
       sum_[row] *= corrections[row];
     }

@@ -96,9 +96,8 @@ struct ScoreTile {
   }
 
   JAX_ATTN_DEVICE uint32_t columns_before(int position) const {
-    const int limit = clamp(position - first_column, 0, int{Scores::kColumns});
-    const int in_last_run = clamp(limit % kPeriod - Scores::first_column(), 0, int{Scores::kRun});
-    return low_bits(limit / kPeriod * Scores::kRun + in_last_run);
+    const uint32_t limit = clamp(position - own_first_column(), 0, int{Scores::kColumns});
+    return low_bits(limit / kPeriod * Scores::kRun + lesser<uint32_t>(limit % kPeriod, Scores::kRun));
   }
 
   template <class T, class Test>

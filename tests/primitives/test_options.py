@@ -1,0 +1,154 @@
+"""Bias, masks, segments, sinks and dropout under JAX's transformations, and in plain JAX."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_attn
+from jax_attn import _backends, _dropout, _reference
+from tests.cases import Case, assert_close, assert_right, normal
+
+B, T, N = 2, 150, 2
+INPUTS = Case.draw(B, T, T, N, 1, 8, dtype="float32").inputs
+EVERYTHING = {
+    "bias": normal(1, (N, T, T), "float32"),
+    "mask": np.random.default_rng(0).random((B, 1, T, T)) < 0.8,
+    "segment_ids": np.arange(B * T, dtype=np.int32).reshape(B, T) // 70,
+    "sinks": np.array([0.5, -1], np.float32),
+    "logits_soft_cap": 2.0,
+    "dropout_rate": 0.3,
+    "dropout_rng": jax.random.key(0),
+}
+PACKED = {
+    "cu_seqlens_q": np.array([3, 70, 70, 140]),
+    "cu_seqlens_k": np.array([0, 90, 100, 120]),
+    "is_causal": True,
+} | {name: EVERYTHING[name] for name in ("sinks", "dropout_rate", "dropout_rng")}
+
+fused = functools.partial(jax_attn.dot_product_attention, implementation="fused")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    """There float32 is exact enough to compare."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize("options", [EVERYTHING, PACKED], ids=["everything", "packed"])
+def test_plain_jax_is_right_whole_and_in_chunks(options, monkeypatch):
+    case = Case.draw(1 if options is PACKED else B, T, T, N, 1, 8, dtype="float32", **options)
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        runs = [case.run("xla"), case.run("fused")]
+        monkeypatch.setattr(_backends.BACKENDS["cpu"], "refusal", lambda *_: "the test says so")
+        monkeypatch.setattr(_reference, "_CHUNK_LOGITS", 1)
+        runs.append(case.run(None))
+    for results in runs:
+        assert_right(case, results)
+
+
+@pytest.mark.parametrize("bias_batch", [1, B])
+@pytest.mark.parametrize("mapped", ["query", "bias", "mask", "sinks", "dropout_rng"])
+def test_vmap_over_one_operand(mapped, bias_batch):
+    def step(arrays):
+        def loss(trained):
+            options = EVERYTHING | arrays | trained | {"key": INPUTS[1], "value": INPUTS[2]}
+            return jnp.sin(fused(**options)).sum()
+
+        return jax.value_and_grad(loss)({name: arrays[name] for name in ("query", "bias", "sinks")})
+
+    first = {name: EVERYTHING[name] for name in ("sinks", "dropout_rng")}
+    first |= {"query": INPUTS[0], "bias": normal(1, (bias_batch, 1, T, T), "float32"), "mask": EVERYTHING["mask"][:1]}
+    other = jax.random.key(1) if mapped == "dropout_rng" else np.flip(first[mapped], -1)
+    stacked = first | {mapped: jnp.stack([first[mapped], other])}
+    got = jax.jit(jax.vmap(step, [{name: 0 if name == mapped else None for name in first}]))(stacked)
+    looped = [jax.jit(step)(arrays) for arrays in (first, first | {mapped: other})]
+    assert_close(got, jax.tree.map(lambda *x: np.stack(x), *looped), "float32")
+
+
+def test_gradient_through_vmap_sums_a_shared_bias():
+    def loss(attention, bias):
+        queries = jnp.stack([INPUTS[0], -INPUTS[0]])
+        return jnp.sin(jax.vmap(lambda query: attention(query, *INPUTS[1:], bias))(queries)).sum()
+
+    got, want = (jax.grad(functools.partial(loss, f))(EVERYTHING["bias"]) for f in (fused, jax.nn.dot_product_attention))
+    assert_close(got, want, "float32")
+
+
+def test_second_order_in_bias_and_sinks():
+    def along_itself(implementation):
+        def loss(trained):
+            options = EVERYTHING | trained | {"implementation": implementation}
+            return jnp.sin(jax_attn.dot_product_attention(*INPUTS, **options)).sum()
+
+        point = {name: EVERYTHING[name] for name in ("bias", "sinks")}
+        return jax.jit(lambda: jax.jvp(jax.grad(loss), (point,), (point,)))()
+
+    assert_close(along_itself("fused"), along_itself("xla"), "float32")
+
+
+def test_remat_policy_spares_the_second_forward_with_a_bias():
+    policy = jax.checkpoint_policies.save_only_these_names("jax_attn_residuals")
+    loss = jax.checkpoint(lambda bias: jnp.sin(fused(*INPUTS, bias)).sum(), policy=policy)
+    assert str(jax.make_jaxpr(jax.grad(loss))(EVERYTHING["bias"])).count("jax_attn_forward") == 1
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_dropout_does_not_depend_on_the_sharding(axis_type):
+    def step(rng, *inputs):
+        out, pull_back = jax.vjp(functools.partial(fused, dropout_rate=0.5, dropout_rng=rng), *inputs)
+        return out, pull_back(out)
+
+    inputs = Case.draw(2, 40, 40, 2, head_size=8, dtype="float32").inputs
+    expected = jax.jit(step)(jax.random.key(0), *inputs)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(inputs, NamedSharding(mesh, P("x", None, "y")))
+        assert_close(jax.jit(step)(jax.random.key(0), *sharded), expected, "float32")
+
+
+def test_dropout_takes_every_kind_of_key():
+    keys = [jax.random.key(5), jax.random.PRNGKey(5), jax.random.key(5, impl="rbg")]
+    typed, raw, other = (fused(*INPUTS, dropout_rate=0.5, dropout_rng=key) for key in keys)
+    np.testing.assert_array_equal(typed, raw)
+    assert not np.allclose(other, fused(*INPUTS), atol=0.1)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_pattern_looks_independent(rate):
+    """Every statistic is scaled to be a standard normal for truly independent draws."""
+    size = 1024
+    words = _dropout.draw_words(jax.random.key(0), (1, 2, size, size), broadcast=False)
+    kept = np.asarray(_dropout.kept(rate, **words))[0]
+    heads = (kept - (1 - rate)) / np.sqrt(rate * (1 - rate))
+    x = heads[0]
+    rectangles = x[::2, ::2] * x[1::2, ::2] * x[::2, 1::2] * x[1::2, 1::2]
+    for terms in (x, x * heads[1], x[1:] * x[:-1], x[:, 1:] * x[:, :-1], np.triu(x * x.T, 1), rectangles):
+        assert abs(terms.sum()) < 4 * np.sqrt(terms.size)
+    for sums in (x.sum(0), x.sum(1), (x @ x.T)[np.triu_indices(size, 1)], (x.T @ x)[np.triu_indices(size, 1)]):
+        assert 0.9 < sums.std() / np.sqrt(size) < 1.1
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_segment_ids_beyond_32_bits_stay_apart(x64):
+    small = EVERYTHING["segment_ids"]
+    with jax.enable_x64(x64):
+        wide = small.astype(np.int64) << 32
+        got = fused(*INPUTS, segment_ids=jnp.asarray(wide) if x64 else wide)
+    np.testing.assert_array_equal(got, fused(*INPUTS, segment_ids=small))
+
+
+def test_export_with_a_symbolic_length():
+    def gradient(bias, mask, *inputs):
+        return jax.grad(lambda bias: jnp.sin(fused(*inputs, bias, mask)).sum())(bias)
+
+    arguments = (EVERYTHING["bias"], EVERYTHING["mask"], *INPUTS)
+    shapes = jax.export.symbolic_args_specs(arguments, ("_, t, t", "_, _, t, t", *["_, t, _, _"] * 3))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_attn_{name}_v1") for name in ("forward", "backward")]
+    stored = jax.export.export(jax.jit(gradient), platforms=["cpu"], disabled_checks=allowed)(*shapes)
+    assert_close(stored.call(*arguments), gradient(*arguments), "float32")
