@@ -49,14 +49,18 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
 
     def forward(query, key, value, bias, sinks):
         key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-        logits = rules.scale * product("btnh,bsnh->bnts", query, key, preferred_element_type="float32")
+        logits = rules.scale * product(
+            "btnh,bsnh->bnts", query, key, preferred_element_type="float32"
+        )
         if rules.soft_cap is not None:
             logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap)
         if bias is not None:
             logits += bias.astype(jnp.float32)
         logits = jnp.where(rules.visible, logits, -1e30)
         if sinks is not None:
-            column = jnp.broadcast_to(sinks.astype(jnp.float32)[:, None, None], (*logits.shape[:3], 1))
+            column = jnp.broadcast_to(
+                sinks.astype(jnp.float32)[:, None, None], (*logits.shape[:3], 1)
+            )
             logits = jnp.concatenate([logits, column], axis=-1)
         weights = jax.nn.softmax(logits)[..., : key.shape[1]] * rules.visible
         if rules.dropout is not None:

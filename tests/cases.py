@@ -74,7 +74,9 @@ class Case:
     def rules(self):
         batch, queries, heads, _ = self.query.shape
         keys, bias = self.key.shape[1], self.options.get("bias")
-        visible = oracle.visible_pairs(batch, queries, keys, **self._options_of(oracle.visible_pairs))
+        visible = oracle.visible_pairs(
+            batch, queries, keys, **self._options_of(oracle.visible_pairs)
+        )
         if bias is not None:
             visible = visible & (bias.astype(np.float32) != -np.inf)
         dropout = None
@@ -105,11 +107,17 @@ class Case:
             def attention(query, key, value, bias, sinks):
                 options = self.options | traced | {"implementation": implementation, "sinks": sinks}
                 if "cu_seqlens_q" not in options:
-                    return jax_attn.attention_with_lse(query, key, value, **options | {"bias": bias})
-                results = jax_attn.varlen_attention(query[0], key[0], value[0], return_lse=True, **options)
+                    return jax_attn.attention_with_lse(
+                        query, key, value, **options | {"bias": bias}
+                    )
+                results = jax_attn.varlen_attention(
+                    query[0], key[0], value[0], return_lse=True, **options
+                )
                 return tuple(x[None] for x in results)
 
-            results, pull_back = jax.vjp(attention, *inputs, traced.get("bias"), traced.get("sinks"))
+            results, pull_back = jax.vjp(
+                attention, *inputs, traced.get("bias"), traced.get("sinks")
+            )
             return Results(*results, *pull_back(cotangents))
 
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), traced))

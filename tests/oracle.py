@@ -47,7 +47,9 @@ def visible_pairs(
     if cu_seqlens_q is not None:
         band = {"is_causal": is_causal, "local_window_size": local_window_size}
         key_offsets = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-        return _packed_pairs(_extents(cu_seqlens_q, queries), _extents(key_offsets, keys), queries, keys, band)
+        return _packed_pairs(
+            _extents(cu_seqlens_q, queries), _extents(key_offsets, keys), queries, keys, band
+        )
 
     def per_sequence(values):
         return np.broadcast_to(np.asarray(values, np.int64), (batch,))[:, None, None, None]
@@ -79,7 +81,9 @@ def _packed_pairs(query_extents, key_extents, queries, keys, band):
     visible = np.zeros((1, 1, queries, keys), bool)
     for rows, columns in zip(query_extents, key_extents, strict=True):
         height, width = rows.stop - rows.start, columns.stop - columns.start
-        visible[..., rows, columns] = visible_pairs(1, height, width, query_offset=width - height, **band)
+        visible[..., rows, columns] = visible_pairs(
+            1, height, width, query_offset=width - height, **band
+        )
     return visible
 
 
@@ -89,7 +93,9 @@ def dropout_factors(shape, *, dropout_rate, dropout_rng, broadcast_dropout=False
     rows, columns = (
         np.asarray(jax.random.bits(key, size, "uint32")).astype(np.uint64) | 1
         for key, size in zip(
-            jax.random.split(dropout_rng), ((queries,) if broadcast_dropout else shape[:3], (keys,)), strict=True
+            jax.random.split(dropout_rng),
+            ((queries,) if broadcast_dropout else shape[:3], (keys,)),
+            strict=True,
         )
     )
     kept = rows[..., None] * columns % 2**32 > round(dropout_rate * 2**32)
@@ -125,7 +131,9 @@ def attention(query, key, value, d_out, d_lse, rules):
     logits = np.where(rules.visible, logits, -np.inf)
     sinks = -np.inf if rules.sinks is None else rules.sinks.astype(np.float64)[:, None, None]
     lse = np.logaddexp(np.logaddexp.reduce(logits, axis=-1, keepdims=True), sinks)
-    weights, sink_weights = (np.exp(x - np.where(np.isfinite(lse), lse, 0)) for x in (logits, sinks))
+    weights, sink_weights = (
+        np.exp(x - np.where(np.isfinite(lse), lse, 0)) for x in (logits, sinks)
+    )
 
     dropout = 1 if rules.dropout is None else rules.dropout
     kept = weights * dropout

@@ -135,7 +135,7 @@ def test_rows_that_see_nothing_are_zero_in_plain_jax_too():
 
     bias = np.where(corner, 0, -np.inf).astype(np.float32)
     by_bias = Case.draw(B, T, S, N, K, H, dtype="float32", bias=bias).run(None)
-    assert_right(case, by_bias)
+    assert_right(case, by_bias._replace(d_bias=None))
 
 
 def test_dirty_padding_in_plain_jax_too():

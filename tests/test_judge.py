@@ -10,7 +10,9 @@ from tests.oracle import Results
 @pytest.fixture(scope="module")
 def case_and_results():
     trained = {"bias": normal(0, (1, 300, 300), "float32"), "sinks": np.zeros(2, np.float32)}
-    case = Case.draw(queries=300, keys=300, is_causal=True, query_seq_lengths=np.array([290]), **trained)
+    case = Case.draw(
+        queries=300, keys=300, is_causal=True, query_seq_lengths=np.array([290]), **trained
+    )
     return case, case.run()
 
 

@@ -44,7 +44,8 @@ struct alignas(16) SegmentSummary {
   JAX_ATTN_INLINE static SegmentSummary over(const int32_t* ids, Interval positions,
                                              int stride = 1) {
     SegmentSummary summary;
-    for (int i = positions.begin; i < positions.end; i += stride) summary = summary.with(of(ids[i]));
+    for (int i = positions.begin; i < positions.end; i += stride)
+      summary = summary.with(of(ids[i]));
     return summary;
   }
 

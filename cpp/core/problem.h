@@ -39,7 +39,7 @@ struct Problem {
   float static_scale;
   int static_lower;
   int static_upper;
-  float soft_cap;       // 0 for none
+  float soft_cap;  // 0 for none
   float inverse_soft_cap;
   bool reproducible;    // sums must not depend on the order in which blocks run
   bool full_precision;  // float32 must not be rounded to TF32

@@ -27,18 +27,22 @@ struct Schedule {
 
   // Sections are equal, so that the last one is long enough to end on short tiles everywhere. If
   // that takes `last_heads` at least, it swallows the ones before it.
-  JAX_ATTN_INLINE static constexpr Schedule make(int batch, int heads, int tiles, int64_t heads_that_fit,
-                                                 bool last_tile_first, int last_heads = 1) {
+  JAX_ATTN_INLINE static constexpr Schedule make(int batch, int heads, int tiles,
+                                                 int64_t heads_that_fit, bool last_tile_first,
+                                                 int last_heads = 1) {
     const int all_heads = batch * heads;
     const int largest = static_cast<int>(clamp<int64_t>(heads_that_fit, 1, all_heads));
     const int section = ceil_div(all_heads, ceil_div(all_heads, largest));
-    return {batch, heads, all_heads, tiles, section, greater(all_heads - last_heads, 0) / section * section, last_tile_first};
+    return {batch,          heads,   all_heads,
+            tiles,          section, greater(all_heads - last_heads, 0) / section * section,
+            last_tile_first};
   }
 
   JAX_ATTN_INLINE constexpr int size() const { return all_heads * tiles; }
 
   JAX_ATTN_INLINE constexpr WorkItem operator[](uint32_t index) const {
-    const int first_head = lesser<int>(index / (section_heads * tiles) * section_heads, last_section);
+    const int first_head =
+        lesser<int>(index / (section_heads * tiles) * section_heads, last_section);
     const uint32_t width = first_head == last_section ? all_heads - last_section : section_heads;
     const uint32_t within_section = index - first_head * tiles;
     const int rank = within_section / width;

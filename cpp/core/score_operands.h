@@ -47,7 +47,9 @@ struct BitMask {
     int last;
     int stride;
 
-    JAX_ATTN_INLINE Row down(int queries) const { return {words + int64_t{queries} * stride, last, stride}; }
+    JAX_ATTN_INLINE Row down(int queries) const {
+      return {words + int64_t{queries} * stride, last, stride};
+    }
 
     // The bits of 32 keys from any position. Those of keys that do not exist are arbitrary.
     JAX_ATTN_INLINE uint32_t from(int key) const {

@@ -30,7 +30,8 @@ struct TileSlots {
   int tile_size;
 
   JAX_ATTN_INLINE int count() const {
-    if (problem.is_packed()) return problem.length(side) / tile_size + problem.sequences_per_entry();
+    if (problem.is_packed())
+      return problem.length(side) / tile_size + problem.sequences_per_entry();
     const bool has_lengths = side == Side::kQueries ? problem.query_lengths : problem.key_lengths;
     return tiles_to_cover(problem.length(side), tile_size, has_lengths);
   }

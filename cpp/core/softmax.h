@@ -1,4 +1,5 @@
-// The scalar arithmetic of the online softmax. Kernels exponentiate in base 2, as the hardware does.
+// The scalar arithmetic of the online softmax. Kernels exponentiate in base 2, as the hardware
+// does.
 #pragma once
 
 #include <cfloat>

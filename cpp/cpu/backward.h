@@ -41,7 +41,8 @@ class BackwardTile {
 
     const int64_t stride = query_gradient_stride(problem_);
     for (int member = 0; member < problem_.group_size(); ++member) {
-      sweep_queries(first_head_ + member, {query_gradient + member * stride * sequence_.queries.size(), stride});
+      sweep_queries(first_head_ + member,
+                    {query_gradient + member * stride * sequence_.queries.size(), stride});
     }
     store_gradient(heads.like_key(buffers.d_key), d_key_, scale_);
     store_gradient(heads.like_value(buffers.d_value), d_value_, problem_.dropout.gain);

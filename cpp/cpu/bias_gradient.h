@@ -27,7 +27,8 @@ class BiasGradientSum {
     const BiasGradient& result = call_.buffers.d_bias;
     with_element(result.type, [&]<class Stored>(Stored) {
       for (int row = 0; row < tile_.rows; ++row) {
-        Stored* const target = static_cast<Stored*>(result.data) + tile_.offset + int64_t{row} * result.shape.columns;
+        Stored* const target =
+            static_cast<Stored*>(result.data) + tile_.offset + int64_t{row} * result.shape.columns;
         for (int i = 0; i < tile_.columns; ++i) narrow(*sums_.at(row, i), target[i]);
       }
     });
@@ -38,9 +39,10 @@ class BiasGradientSum {
 
   void add(ScoreCorner corner) {
     const Sequence sequence = problem_.sequence(corner.batch);
-    const Interval keys = Interval::of_size(corner.key, kSize).intersect({0, sequence.live(Side::kKeys)});
-    const Interval queries =
-        Interval::of_size(corner.query, kSize).intersect(sequence.with_rows(Side::kKeys).seen_by_any(keys));
+    const Interval keys =
+        Interval::of_size(corner.key, kSize).intersect({0, sequence.live(Side::kKeys)});
+    const Interval queries = Interval::of_size(corner.query, kSize)
+                                 .intersect(sequence.with_rows(Side::kKeys).seen_by_any(keys));
     const ScoreBlock block(problem_, sequence, corner.head, Side::kKeys, keys, queries);
     if (block.is_empty()) return;
 
@@ -49,8 +51,10 @@ class BiasGradientSum {
     heads.like_out(call_.buffers.d_out).read(queries, d_out_);
     heads.like_key(call_.buffers.key).read(keys, key_.transposed());
     heads.like_value(call_.buffers.value).read(keys, value_.transposed());
-    multiply<Into::kOverwrite>(scores_, query_, key_, {queries.size(), keys.size(), problem_.head_size});
-    multiply<Into::kOverwrite>(d_scores_, d_out_, value_, {queries.size(), keys.size(), problem_.value_head_size});
+    multiply<Into::kOverwrite>(scores_, query_, key_,
+                               {queries.size(), keys.size(), problem_.head_size});
+    multiply<Into::kOverwrite>(d_scores_, d_out_, value_,
+                               {queries.size(), keys.size(), problem_.value_head_size});
     differentiate_softmax(call_, block, problem_.row_offset(sequence, corner.head),
                           problem_.scale(corner.batch), GradientOf::kBias, scores_, d_scores_);
 

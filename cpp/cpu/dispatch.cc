@@ -76,7 +76,9 @@ int count_parts(const Problem& problem, const Sequence& sequence, int threads) {
   constexpr int64_t kTasksPerThread = 2;  // fewer would leave threads idle at the end
   const int64_t all_keys = int64_t{problem.batch} * problem.keys * problem.key_heads;
   const int keys = sequence.keys.size();
-  return greater<int64_t>(lesser<int64_t>(ceil_div(kTasksPerThread * threads * keys, all_keys), ceil_div(keys, kHeldTile)), 1);
+  return greater<int64_t>(lesser<int64_t>(ceil_div(kTasksPerThread * threads * keys, all_keys),
+                                          ceil_div(keys, kHeldTile)),
+                          1);
 }
 
 void compute_gradients(const Kernels& kernels, const BackwardCall& call, const ThreadPool& pool) {
@@ -89,13 +91,15 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
       const int parts = count_parts(problem, sequence, pool.threads);
       for (int head = 0; head < problem.key_heads; ++head) {
         QueryGradientParts& gradient = gradients.emplace_back(parts);
-        for (int part = 0; part < parts; ++part) tasks.push_back({{sequence, head, part, parts}, &gradient});
+        for (int part = 0; part < parts; ++part)
+          tasks.push_back({{sequence, head, part, parts}, &gradient});
       }
     }
   }
   parallel_for(pool, tasks.size(), [&](int64_t index) {
     const auto& [task, gradient] = tasks[index];
-    kernels.backward(call, task, gradient->start(task.part, query_gradient_floats(problem, task.sequence)));
+    kernels.backward(call, task,
+                     gradient->start(task.part, query_gradient_floats(problem, task.sequence)));
     const std::vector<float> total = gradient->finish_one();
     if (!total.empty()) kernels.store_query_gradient(call, task, total.data());
   });
@@ -105,17 +109,23 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
-  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) { kernels.forward(problem, buffers, tile, head); });
+  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
+    kernels.forward(problem, buffers, tile, head);
+  });
 }
 
 void backward(const Problem& problem, const BackwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
-  std::vector<RowStatistics> statistics(int64_t{problem.batch} * problem.query_heads * problem.queries);
+  std::vector<RowStatistics> statistics(int64_t{problem.batch} * problem.query_heads *
+                                        problem.queries);
   const BackwardCall call{problem, buffers, statistics.data()};
-  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) { kernels.gather_statistics(call, tile, head); });
+  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
+    kernels.gather_statistics(call, tile, head);
+  });
   compute_gradients(kernels, call, pool);
   if (!buffers.d_bias.data) return;
-  parallel_for(pool, BiasGradientTile::count(buffers.d_bias), [&](int64_t tile) { kernels.bias_gradient(call, tile); });
+  parallel_for(pool, BiasGradientTile::count(buffers.d_bias),
+               [&](int64_t tile) { kernels.bias_gradient(call, tile); });
 }
 
 std::vector<std::string> instruction_sets() {

@@ -97,7 +97,8 @@ class ForwardTile {
     for (int query = queries_.begin; query < queries_.end; ++query) {
       const int index = query - queries_.begin;
       LogSum log_sum{maximum_[index], __builtin_logf(sum_[index])};
-      const float share = problem_.sinks ? log_sum.join(problem_.sink(sequence_.batch, head_)) : 1.0f;
+      const float share =
+          problem_.sinks ? log_sum.join(problem_.sink(sequence_.batch, head_)) : 1.0f;
       if (sum_[index] == 0.0f) {
         out.write_zeros(query);
       } else {

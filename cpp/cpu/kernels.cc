@@ -8,13 +8,16 @@
 namespace jax_attn::cpu {
 namespace {
 
-void forward(const Problem& problem, const ForwardBuffers& buffers, const HeldTile& tile, int head) {
-  with_element(problem.element_type,
-               [&]<class Element>(Element) { ForwardTile<Element>(problem, buffers, tile, head).run(); });
+void forward(const Problem& problem, const ForwardBuffers& buffers, const HeldTile& tile,
+             int head) {
+  with_element(problem.element_type, [&]<class Element>(Element) {
+    ForwardTile<Element>(problem, buffers, tile, head).run();
+  });
 }
 
 void statistics(const BackwardCall& call, const HeldTile& tile, int head) {
-  with_element(call.problem.element_type, [&]<class Element>(Element) { gather_statistics<Element>(call, tile, head); });
+  with_element(call.problem.element_type,
+               [&]<class Element>(Element) { gather_statistics<Element>(call, tile, head); });
 }
 
 void backward(const BackwardCall& call, const BackwardTask& task, float* query_gradient) {
@@ -26,12 +29,14 @@ void backward(const BackwardCall& call, const BackwardTask& task, float* query_g
   });
 }
 
-void store_query_gradient(const BackwardCall& call, const BackwardTask& task, const float* query_gradient) {
+void store_query_gradient(const BackwardCall& call, const BackwardTask& task,
+                          const float* query_gradient) {
   const Problem& problem = call.problem;
   with_element(problem.element_type, [&]<class Element>(Element) {
     View row{const_cast<float*>(query_gradient), query_gradient_stride(problem)};
     for (int member = 0; member < problem.group_size(); ++member) {
-      const SequenceHeads<Element> heads{problem, task.sequence, task.key_head * problem.group_size() + member};
+      const SequenceHeads<Element> heads{problem, task.sequence,
+                                         task.key_head * problem.group_size() + member};
       const Head<Element> target = heads.like_query(call.buffers.d_query);
       for (int query = 0; query < task.sequence.queries.size(); ++query, row = row.from(1)) {
         target.write(query, row, problem.query_gradient_scale());
@@ -41,13 +46,16 @@ void store_query_gradient(const BackwardCall& call, const BackwardTask& task, co
 }
 
 void bias_gradient(const BackwardCall& call, int tile) {
-  with_element(call.problem.element_type, [&]<class Element>(Element) { BiasGradientSum<Element>(call, tile).run(); });
+  with_element(call.problem.element_type,
+               [&]<class Element>(Element) { BiasGradientSum<Element>(call, tile).run(); });
 }
 
 }  // namespace
 
-#define JAX_ATTN_DEFINE_KERNELS_FOR(name) \
-  const Kernels name##_kernels { #name, forward, statistics, backward, store_query_gradient, bias_gradient }
+#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                     \
+  const Kernels name##_kernels {                                              \
+    #name, forward, statistics, backward, store_query_gradient, bias_gradient \
+  }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);
 

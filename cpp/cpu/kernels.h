@@ -44,7 +44,8 @@ struct Kernels {
   void (*backward)(const BackwardCall&, const BackwardTask&, float* query_gradient);
 
   // Scales, rounds and writes the sum of every part's `query_gradient`.
-  void (*store_query_gradient)(const BackwardCall&, const BackwardTask&, const float* query_gradient);
+  void (*store_query_gradient)(const BackwardCall&, const BackwardTask&,
+                               const float* query_gradient);
 
   // Writes one BiasGradientTile.
   void (*bias_gradient)(const BackwardCall&, int tile);

@@ -51,7 +51,8 @@ template <class Element>
 class Head {
  public:
   Head(const void* array, Layout layout, int batch, int first_position, int head)
-      : first_(static_cast<Element*>(const_cast<void*>(array)) + layout.offset(batch, first_position, head)),
+      : first_(static_cast<Element*>(const_cast<void*>(array)) +
+               layout.offset(batch, first_position, head)),
         layout_(layout) {}
 
   void read(Interval positions, View target) const {
@@ -83,10 +84,16 @@ struct SequenceHeads {
   const Sequence& sequence;
   int head;
 
-  Head<Element> like_query(const void* array) const { return of_queries(array, problem.query_layout()); }
-  Head<Element> like_out(const void* array) const { return of_queries(array, problem.out_layout()); }
+  Head<Element> like_query(const void* array) const {
+    return of_queries(array, problem.query_layout());
+  }
+  Head<Element> like_out(const void* array) const {
+    return of_queries(array, problem.out_layout());
+  }
   Head<Element> like_key(const void* array) const { return of_keys(array, problem.key_layout()); }
-  Head<Element> like_value(const void* array) const { return of_keys(array, problem.value_layout()); }
+  Head<Element> like_value(const void* array) const {
+    return of_keys(array, problem.value_layout());
+  }
 
  private:
   Head<Element> of_queries(const void* array, Layout layout) const {

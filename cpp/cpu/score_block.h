@@ -45,8 +45,8 @@ class ScoreBlock {
   void add_bias(View scores, float scale) const {
     const Broadcast& shape = problem_.bias.shape;
     with_element(problem_.bias.type, [&]<class Stored>(Stored) {
-      const Stored* const plane =
-          static_cast<const Stored*>(problem_.bias.data) + shape.plane_offset(sequence_.batch, head_);
+      const Stored* const plane = static_cast<const Stored*>(problem_.bias.data) +
+                                  shape.plane_offset(sequence_.batch, head_);
       for_each_query(scores, [&](int query, View row) {
         const Stored* const bias = plane + int64_t{query} * shape.row_stride();
         for (int i = 0; i < keys().size(); ++i) {
@@ -62,14 +62,16 @@ class ScoreBlock {
     if (!pattern_.hidden) return;
     if (problem_.mask) hide_by_mask(scores, replacement);
     if (!problem_.query_segments) return;
-    keep_pairs(scores, problem_.segments(sequence_, lanes_), problem_.segments(sequence_, other(lanes_)),
-               replacement, [](int a, int b) { return a == b; });
+    keep_pairs(scores, problem_.segments(sequence_, lanes_),
+               problem_.segments(sequence_, other(lanes_)), replacement,
+               [](int a, int b) { return a == b; });
   }
 
   void drop(View weights) const {
-    keep_pairs(weights, problem_.dropout_words(sequence_, head_, lanes_),
-               problem_.dropout_words(sequence_, head_, other(lanes_)), 0.0f,
-               [dropout = problem_.dropout](uint32_t a, uint32_t b) { return dropout.keeps(a, b); });
+    keep_pairs(
+        weights, problem_.dropout_words(sequence_, head_, lanes_),
+        problem_.dropout_words(sequence_, head_, other(lanes_)), 0.0f,
+        [dropout = problem_.dropout](uint32_t a, uint32_t b) { return dropout.keeps(a, b); });
   }
 
  private:
@@ -80,8 +82,9 @@ class ScoreBlock {
     if (strip_.empty() || streamed_.empty()) return {};
     Coverage coverage = Coverage::full();
     if (problem_.query_segments) {
-      coverage = SegmentSummary::over(problem_.segments(sequence_, Side::kQueries), queries())
-                     .against(SegmentSummary::over(problem_.segments(sequence_, Side::kKeys), keys()));
+      coverage =
+          SegmentSummary::over(problem_.segments(sequence_, Side::kQueries), queries())
+              .against(SegmentSummary::over(problem_.segments(sequence_, Side::kKeys), keys()));
     }
     if (!problem_.mask || !coverage.shown) return coverage;
     Coverage masked;
@@ -102,7 +105,8 @@ class ScoreBlock {
     const Visibility band = sequence_.with_rows(lanes_);
     if (band.seen_by_all(strip_).contains(streamed_)) return;
     for (int row = 0; row < streamed_.size(); ++row) {
-      const Interval seen = band.transposed().seen_by(streamed_.begin + row).relative_to(strip_.begin);
+      const Interval seen =
+          band.transposed().seen_by(streamed_.begin + row).relative_to(strip_.begin);
       for (int first = 0; first < strip_.size(); first += kLanes) {
         const Ints lane = lane_indices() + first;
         float* const values = scores.at(row, first);
@@ -115,15 +119,17 @@ class ScoreBlock {
     for_each_query(scores, [&](int query, View row) {
       const BitMask::Row bits = problem_.mask.first_row(sequence_.batch, head_).down(query);
       for (int first = 0; first < keys().size(); first += kWordBits) {
-        uint32_t hidden = ~bits.from(keys().begin + first) & low_bits(lesser(keys().size() - first, kWordBits));
-        for (; hidden != 0; hidden &= hidden - 1) *row.at(0, first + __builtin_ctz(hidden)) = replacement;
+        uint32_t hidden =
+            ~bits.from(keys().begin + first) & low_bits(lesser(keys().size() - first, kWordBits));
+        for (; hidden != 0; hidden &= hidden - 1)
+          *row.at(0, first + __builtin_ctz(hidden)) = replacement;
       }
     });
   }
 
   template <class T, class Test>
-  JAX_ATTN_INLINE void keep_pairs(View scores, const T* of_lanes, const T* of_rows, float replacement,
-                                  Test keeps) const {
+  JAX_ATTN_INLINE void keep_pairs(View scores, const T* of_lanes, const T* of_rows,
+                                  float replacement, Test keeps) const {
     for (int row = 0; row < streamed_.size(); ++row) {
       float* const values = scores.at(row, 0);
       const T own = of_rows[streamed_.begin + row];

@@ -34,14 +34,15 @@ void gather_statistics(const BackwardCall& call, const HeldTile& tile, int head)
 // Turns the scores into P, less what dropout removed and without its gain, and dP into dS.
 // `first_row` is the row of the log-sum-exp that belongs to the sequence's first query.
 void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, int64_t first_row,
-                                  float scale, GradientOf of, View scores, View d_weights) {
+                           float scale, GradientOf of, View scores, View d_weights) {
   const Problem& problem = call.problem;
   const float slope = problem.soft_cap_slope(scale), gain = problem.dropout.gain;
   const auto for_each_pair = [&](auto visit) {
     for (int i = 0; i < block.streamed().size(); ++i) {
       const int64_t row = first_row + block.streamed().begin + i;
       const RowStatistics statistics = call.statistics[row];
-      const float reference = problem.bias ? RowStatistics::bias_reference(call.buffers.lse[row]) : 0.0f;
+      const float reference =
+          problem.bias ? RowStatistics::bias_reference(call.buffers.lse[row]) : 0.0f;
       for (int key = 0; key < block.strip().size(); key += kLanes) {
         visit(scores.at(i, key), d_weights.at(i, key), statistics, reference);
       }

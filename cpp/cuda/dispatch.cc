@@ -26,8 +26,10 @@ void require_kernels(const Problem& problem, int family, const Device& device) {
     throw std::invalid_argument("there is no kernel for " + gpu +
                                 "; lower the program on this GPU, or with implementation=\"xla\"");
   }
-  const bool runs_hopper = kHasHopperKernels && device.compute_capability == sm90::kComputeCapability;
-  if (family != 0 && family != sm80::kComputeCapability && !(family == sm90::kComputeCapability && runs_hopper)) {
+  const bool runs_hopper =
+      kHasHopperKernels && device.compute_capability == sm90::kComputeCapability;
+  if (family != 0 && family != sm80::kComputeCapability &&
+      !(family == sm90::kComputeCapability && runs_hopper)) {
     throw std::invalid_argument("the program was lowered with JAX_ATTN_KERNELS=sm" +
                                 std::to_string(family) + ", which this build cannot run on " + gpu);
   }
@@ -37,7 +39,8 @@ void require_kernels(const Problem& problem, int family, const Device& device) {
   for (const int size : {problem.head_size, problem.value_head_size}) {
     if (size > kMaxHeadSize || size % kHeadSizeMultiple != 0) {
       throw std::invalid_argument(
-          "the CUDA kernels take head sizes that are multiples of 8 up to 256, not " + std::to_string(size));
+          "the CUDA kernels take head sizes that are multiples of 8 up to 256, not " +
+          std::to_string(size));
     }
   }
 }
@@ -54,20 +57,26 @@ bool takes_hopper(const Problem& problem, int family, const Device& device) {
 
 }  // namespace
 
-void forward(const Problem& problem, const ForwardBuffers& buffers, int family, LaunchContext context) {
-  if (!takes_hopper(problem, family, context.device)) return sm80::forward(problem, buffers, context);
+void forward(const Problem& problem, const ForwardBuffers& buffers, int family,
+             LaunchContext context) {
+  if (!takes_hopper(problem, family, context.device))
+    return sm80::forward(problem, buffers, context);
   if constexpr (kHasHopperKernels) sm90::forward(problem, buffers, context);
 }
 
-void backward(const Problem& problem, const BackwardBuffers& buffers, int family, LaunchContext context) {
-  const bool on_hopper = takes_hopper(problem, family, context.device) &&
-                         !(problem.reproducible && problem.widest_head() > sm90::kMaxReproducibleHeadSize);
-  const StatisticsArrays statistics = !on_hopper || problem.reproducible || buffers.d_bias.data
-                                          ? StatisticsArrays::take(problem, buffers, context.workspace)
-                                          : StatisticsArrays{.delta = buffers.delta};
+void backward(const Problem& problem, const BackwardBuffers& buffers, int family,
+              LaunchContext context) {
+  const bool on_hopper =
+      takes_hopper(problem, family, context.device) &&
+      !(problem.reproducible && problem.widest_head() > sm90::kMaxReproducibleHeadSize);
+  const StatisticsArrays statistics =
+      !on_hopper || problem.reproducible || buffers.d_bias.data
+          ? StatisticsArrays::take(problem, buffers, context.workspace)
+          : StatisticsArrays{.delta = buffers.delta};
   if (!on_hopper) {
     gather_statistics(problem, buffers, statistics, context.stream);
-    if (problem.reproducible || !sm80::try_backward_at_once(problem, buffers, statistics, context)) {
+    if (problem.reproducible ||
+        !sm80::try_backward_at_once(problem, buffers, statistics, context)) {
       sm80::backward<Side::kKeys>(problem, buffers, statistics, context);
       sm80::backward<Side::kQueries>(problem, buffers, statistics, context);
     }

@@ -9,7 +9,9 @@ namespace jax_attn::cuda {
 
 // Both enqueue their work on the context's stream, and throw if no kernel serves the call. `family`
 // is the compute capability that names one chosen by hand, or 0.
-void forward(const Problem& problem, const ForwardBuffers& buffers, int family, LaunchContext context);
-void backward(const Problem& problem, const BackwardBuffers& buffers, int family, LaunchContext context);
+void forward(const Problem& problem, const ForwardBuffers& buffers, int family,
+             LaunchContext context);
+void backward(const Problem& problem, const BackwardBuffers& buffers, int family,
+              LaunchContext context);
 
 }  // namespace jax_attn::cuda

@@ -39,7 +39,7 @@ Device Device::describe(int ordinal) {
                                 attribute(cudaDevAttrComputeCapabilityMinor, ordinal),
           .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, ordinal),
           .l2_bytes = attribute(cudaDevAttrL2CacheSize, ordinal),
- .block_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal)};
+          .block_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal)};
 }
 
 CUtensorMap make_tensor_map(const void* data, Layout layout, int rows, bool packed) {

@@ -5,7 +5,6 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
-#include <cstdlib>  // TUNING
 
 #include "core/problem.h"
 
@@ -26,11 +25,9 @@ struct Device {
 // Describes a (batch, length, heads, head size) array of 16-bit elements to TMA. A box is `rows`
 // positions by 64 columns of one head, and lands in shared memory with the 128-byte swizzle.
 //
-// Its last coordinate is the entry of the batch or, if `packed`, the row of the whole array at which
-// a sequence begins. Either way the positions before a sequence load as zeros.
+// Its last coordinate is the entry of the batch or, if `packed`, the row of the whole array at
+// which a sequence begins. Either way the positions before a sequence load as zeros.
 CUtensorMap make_tensor_map(const void* data, Layout layout, int rows, bool packed = false);
-
-inline int knob(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }  // TUNING
 
 void fill_with_zeros(void* data, int64_t bytes, cudaStream_t stream);
 

@@ -110,7 +110,8 @@ class Decoder : public Reader {
     if (!has(kQueryOffsets)) return;
     const NamedBuffer offsets = operand("query_offsets");
     problem.boundaries = offsets.sizes<2>()[1];
-    problem.query_offsets = offsets.data<int32_t>(DataType::S32, {problem.batch, problem.boundaries});
+    problem.query_offsets =
+        offsets.data<int32_t>(DataType::S32, {problem.batch, problem.boundaries});
     problem.key_offsets = integers(kKeyOffsets, "key_offsets", {problem.batch, problem.boundaries});
   }
 
@@ -131,8 +132,9 @@ class Decoder : public Reader {
     const auto fits = [](int size, int whole) { return size == 1 || size == whole; };
     if (problem.batch % batch != 0 || !fits(heads, problem.query_heads) ||
         !fits(rows, problem.queries) || !fits(columns, whole_row)) {
-      buffer.reject_shape("one that broadcasts to " +
-                          describe(Shape{problem.batch, problem.query_heads, problem.queries, whole_row}));
+      buffer.reject_shape(
+          "one that broadcasts to " +
+          describe(Shape{problem.batch, problem.query_heads, problem.queries, whole_row}));
     }
     return {batch, heads, rows, columns, problem.batch / batch};
   }

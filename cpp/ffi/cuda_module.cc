@@ -7,10 +7,8 @@ namespace {
 
 template <auto run>
 xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
-                      xla_ffi::Dictionary attributes,
-                      cudaStream_t stream, int32_t device) {
-  return report_errors(
-      [&] { run({operands, results, attributes}, stream, device); });
+                      xla_ffi::Dictionary attributes, cudaStream_t stream, int32_t device) {
+  return report_errors([&] { run({operands, results, attributes}, stream, device); });
 }
 
 auto bind_cuda_call() {

@@ -24,13 +24,17 @@ JAX_ATTN_INLINE unsigned features_of(const Problem& problem) {
 
 template <unsigned kCertain, unsigned kPossible>
 struct FeatureSet {
-  JAX_ATTN_INLINE static constexpr bool may_have(Feature feature) { return (kCertain | kPossible) & feature; }
+  JAX_ATTN_INLINE static constexpr bool may_have(Feature feature) {
+    return (kCertain | kPossible) & feature;
+  }
 
   JAX_ATTN_INLINE static bool has(const Problem& problem, Feature feature) {
     return (kCertain & feature) || (kPossible & feature & features_of(problem));
   }
 
-  static bool serves(const Problem& problem) { return (features_of(problem) & ~kPossible) == kCertain; }
+  static bool serves(const Problem& problem) {
+    return (features_of(problem) & ~kPossible) == kCertain;
+  }
 };
 
 using Plain = FeatureSet<0, 0>;

@@ -72,7 +72,9 @@ def run(options: argparse.Namespace) -> int:
     results: list[Result] = []
     for number, base in enumerate(bases, 1):
         _progress(f"[{number}/{len(bases)}] {base.name}")
-        family = [workload for workload in workloads if base.name in (workload.name, workload.varies)]
+        family = [
+            workload for workload in workloads if base.name in (workload.name, workload.varies)
+        ]
         results += _measure(family, modules, options)
 
     title = f"{device.device_kind}, JAX {jax.__version__}, jax_attn {jax_attn.__version__}"
@@ -115,7 +117,9 @@ def _measure(
 ) -> list[Result]:
     """Races a workload's contestants and its variants in the same rounds."""
     inputs = {workload: workload.draw() for workload in family}
-    expected = {workload: accuracy.expected_sample(workload, inputs[workload]) for workload in family}
+    expected = {
+        workload: accuracy.expected_sample(workload, inputs[workload]) for workload in family
+    }
     entrants = [(w, c) for w in family for c in modules if c.name == OURS or w.varies is None]
     results: list[Result] = []
     for mode in MODES:

@@ -17,7 +17,18 @@ _WORKLOADS = (
     Workload("causal, grouped", 2, 515, 8, 2, 128, causal=True),
     Workload("window, multi-query", 1, 700, 4, 1, 256, window=(130, 20)),
     Workload("packed", 1, 600, 2, 2, 128, causal=True, sequences=(250, 30, 320)),
-    Workload("bias, mask, dropout", 2, 300, 2, 2, 64, sequences=(90, 210), packed_as="mask", bias=True, dropout_rate=0.2),
+    Workload(
+        "bias, mask, dropout",
+        2,
+        300,
+        2,
+        2,
+        64,
+        sequences=(90, 210),
+        packed_as="mask",
+        bias=True,
+        dropout_rate=0.2,
+    ),
 )
 
 
@@ -60,10 +71,14 @@ def run(_: argparse.Namespace) -> int:
 def _compare(workload: Workload) -> bool:
     inputs = workload.draw()
     attention = functools.partial(contestants.ours, None, workload, inputs.given)
-    results = jax.jit(functools.partial(accuracy.training_step, attention))(inputs.trained, inputs.d_out)
+    results = jax.jit(functools.partial(accuracy.training_step, attention))(
+        inputs.trained, inputs.d_out
+    )
     # The reference compiles in a moment on the CPU, and owes nothing to the device under test.
     expected = accuracy.expected_sample(workload, jax.device_put(inputs, _reference_device()))
-    samples = {name: accuracy.sample(name, x, workload) for name, x in jax.device_get(results).items()}
+    samples = {
+        name: accuracy.sample(name, x, workload) for name, x in jax.device_get(results).items()
+    }
     errors = accuracy.relative_errors(samples, expected)
     passed = max(errors) <= accuracy.largest_error(workload)
     label = f"{workload.dtype}, head {workload.head_size}, {workload.name}"

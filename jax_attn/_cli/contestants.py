@@ -63,7 +63,10 @@ def _in_torch(
         raise NotImplementedError("has no bias")
     torch = importlib.import_module("torch")
     jax.block_until_ready(inputs)
-    trained = {name: torch.from_dlpack(x).requires_grad_(mode == "step") for name, x in inputs.trained.items()}
+    trained = {
+        name: torch.from_dlpack(x).requires_grad_(mode == "step")
+        for name, x in inputs.trained.items()
+    }
     given = {"offsets": torch.from_dlpack(inputs.given["offsets"])} if workload.sequences else {}
     d_out = torch.from_dlpack(inputs.d_out)
 
@@ -105,7 +108,9 @@ def ours(_: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
     return jax_attn.dot_product_attention(*_tokens(trained), trained.get("bias"), **options)
 
 
-def _like_stock(module: Any, workload: Workload, given: Arrays, trained: Arrays, **more: Any) -> Array:
+def _like_stock(
+    module: Any, workload: Workload, given: Arrays, trained: Arrays, **more: Any
+) -> Array:
     return module.dot_product_attention(
         *_tokens(trained), trained.get("bias"), given.get("mask"), **workload.options, **more
     )
@@ -124,7 +129,9 @@ def _flash_attention_jax(module: Any, workload: Workload, given: Arrays, trained
     if not workload.sequences:
         return module.flash_mha(*_tokens(trained), **options)
     longest = dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(workload.sequences))
-    return module.flash_mha_varlen(*_packed_tokens(trained), given["offsets"], **longest, **options)[None]
+    return module.flash_mha_varlen(
+        *_packed_tokens(trained), given["offsets"], **longest, **options
+    )[None]
 
 
 def _flash_attention_torch(module: Any, workload: Workload, given: Any, trained: Any) -> Any:
@@ -133,7 +140,9 @@ def _flash_attention_torch(module: Any, workload: Workload, given: Any, trained:
     if not workload.sequences:
         return module.flash_attn_func(*_tokens(trained), causal=workload.causal)
     both_sides = (*[given["offsets"]] * 2, *[max(workload.sequences)] * 2)
-    return module.flash_attn_varlen_func(*_packed_tokens(trained), *both_sides, causal=workload.causal)[None]
+    return module.flash_attn_varlen_func(
+        *_packed_tokens(trained), *both_sides, causal=workload.causal
+    )[None]
 
 
 def _torch(module: Any, workload: Workload, _: Any, trained: Any) -> Any:

@@ -54,11 +54,18 @@ class Report:
         """Beside each variant's rate stands its time, over that of the workload that it varies."""
 
         def cell(variant: Workload, mode: str) -> str:
-            own, plain = (self.results[name, mode, OURS].seconds for name in (variant.name, str(variant.varies)))
-            return self._cell(variant, mode, OURS) + (f" ({own / plain:.2f})" if own and plain else "")
+            own, plain = (
+                self.results[name, mode, OURS].seconds
+                for name in (variant.name, str(variant.varies))
+            )
+            return self._cell(variant, mode, OURS) + (
+                f" ({own / plain:.2f})" if own and plain else ""
+            )
 
         rows = [[f"{self.unit} (relative time)", *MODES]]
-        return _markdown(rows + [[v.name, *(cell(v, mode) for mode in MODES)] for v in self.variants])
+        return _markdown(
+            rows + [[v.name, *(cell(v, mode) for mode in MODES)] for v in self.variants]
+        )
 
     def _against_peers(self, mode: str) -> str:
         """Beside each peer's rate stands how many times faster ours is."""

@@ -19,7 +19,9 @@ lowering.register()
 
 def attention(operands: dict[str, Array], options: Options) -> tuple[Array, Array]:
     """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
-    narrow = {name: operands[name].astype(jnp.float32) for name in ("scales", "sinks") if name in operands}
+    narrow = {
+        name: operands[name].astype(jnp.float32) for name in ("scales", "sinks") if name in operands
+    }
     results = definitions.forward(_vary_alike(operands | narrow), options)
     return results["out"], results["lse"]
 

@@ -12,7 +12,14 @@ from jax.interpreters import ad
 
 from jax_attn._options import Options
 from jax_attn._primitives.definitions import Names, Operation, backward, by_name, forward, tangent
-from jax_attn._primitives.operands import DIFFERENTIABLE, EXTRA_GRADIENTS, REMAINDER, Arrays, derivative, primal
+from jax_attn._primitives.operands import (
+    DIFFERENTIABLE,
+    EXTRA_GRADIENTS,
+    REMAINDER,
+    Arrays,
+    derivative,
+    primal,
+)
 
 RESIDUAL_NAME = "jax_attn_residuals"
 
@@ -78,7 +85,9 @@ def _transpose(
     given = _nonzero(operation.result_names(names, options), cotangents)
     if adjoint is backward:
         given["d_out"] = ad.instantiate_zeros(cotangents[0])  # the kernels always read it
-    asked = [primal(name) for name, x in zip(names, arguments, strict=True) if ad.is_undefined_primal(x)]
+    asked = [
+        primal(name) for name, x in zip(names, arguments, strict=True) if ad.is_undefined_primal(x)
+    ]
     extra = tuple(name for name in EXTRA_GRADIENTS if name in asked)
     results = adjoint(point | given, dataclasses.replace(options, extra_gradients=extra))
     return [

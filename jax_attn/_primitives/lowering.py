@@ -10,7 +10,14 @@ from jax.interpreters import mlir
 from jax_attn._backends import BACKENDS, Backend, fall_back
 from jax_attn._options import Options
 from jax_attn._primitives import kernel_call
-from jax_attn._primitives.definitions import OPERATIONS, Names, Operation, backward, by_name, forward
+from jax_attn._primitives.definitions import (
+    OPERATIONS,
+    Names,
+    Operation,
+    backward,
+    by_name,
+    forward,
+)
 from jax_attn._primitives.operands import Arrays, abstract_result
 
 _KERNEL_CALLS = {forward: kernel_call.forward, backward: kernel_call.backward}
@@ -43,11 +50,11 @@ def _choose_backend(platform: str | None, operands: Arrays, options: Options) ->
         reason: str | None = "this platform has no kernels"
         on_gpu = jax.default_backend() == "gpu"
     else:
-        reason = BACKENDS[platform].refusal(max(operands[name].shape[-1] for name in ("key", "value")))
+        reason = BACKENDS[platform].refusal(
+            max(operands[name].shape[-1] for name in ("key", "value"))
+        )
         on_gpu = platform != "cpu"
         if reason is None:
             return BACKENDS[platform]
     fall_back(str(reason), required=options.requires_kernel, on_gpu=on_gpu)
     return None
-
-

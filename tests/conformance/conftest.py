@@ -39,7 +39,9 @@ def backend(request, monkeypatch):
         pytest.skip("too large for the simulator")
     seed = zlib.crc32(f"{request.node.name} {os.environ.get('SIMULATOR_SEED', '')}".encode())
     capability = SIMULATED_GPUS[request.param]
-    with simulator.simulated_gpu(seed, copies_land_late=seed % 2 == 0, compute_capability=capability):
+    with simulator.simulated_gpu(
+        seed, copies_land_late=seed % 2 == 0, compute_capability=capability
+    ):
         yield BackendUnderTest(runs_cuda_kernels=True, is_gpu=False)
         reached = simulator.library().launches() > 0
         assert reached != bool(request.node.get_closest_marker("launches_nothing"))

@@ -41,7 +41,18 @@ def test_bias_in_a_dtype_that_no_kernel_reads(backend):
 
 def test_gradient_of_a_small_bias_is_summed_in_parts(backend):
     lengths = np.random.default_rng(0).integers(0, 40, 67)
-    assert_right(Case.draw(67, 24, 40, 1, 1, 32, bias=normal(7, (24, 40), "bfloat16"), key_value_seq_lengths=lengths))
+    assert_right(
+        Case.draw(
+            67,
+            24,
+            40,
+            1,
+            1,
+            32,
+            bias=normal(7, (24, 40), "bfloat16"),
+            key_value_seq_lengths=lengths,
+        )
+    )
 
 
 def test_bias_past_the_lengths_reaches_nothing(backend):
@@ -104,7 +115,9 @@ def test_soft_cap(backend, cap):
 @pytest.mark.parametrize("with_bias", [False, True])
 def test_odd_scales_with_a_cap_and_a_mask(backend, scale, with_bias):
     bias = normal(7, S, "float32") if with_bias else None
-    assert_right(Case.draw(1, 70, S, 1, scale=scale, logits_soft_cap=4.0, mask=np.arange(S) < 200, bias=bias))
+    assert_right(
+        Case.draw(1, 70, S, 1, scale=scale, logits_soft_cap=4.0, mask=np.arange(S) < 200, bias=bias)
+    )
 
 
 def test_sinks_scale_the_plain_output(backend):
@@ -116,7 +129,19 @@ def test_sinks_scale_the_plain_output(backend):
 
 def test_sinks_of_every_size_on_rows_full_and_empty(backend):
     sinks = np.array([0.3, 6, 80, -80], np.float32)
-    assert_right(Case.draw(2, T, T, 4, 2, sinks=sinks, is_causal=True, query_offset=-9, query_seq_lengths=np.array([T, 50])))
+    assert_right(
+        Case.draw(
+            2,
+            T,
+            T,
+            4,
+            2,
+            sinks=sinks,
+            is_causal=True,
+            query_offset=-9,
+            query_seq_lengths=np.array([T, 50]),
+        )
+    )
 
 
 def test_a_sink_of_minus_infinity_is_none(backend):
@@ -129,7 +154,11 @@ def test_a_sink_of_minus_infinity_is_none(backend):
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_dropout_has_the_documented_pattern(backend, broadcast):
     """With equal logits and the identity for values, the output is the pattern itself."""
-    dropout = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(3), "broadcast_dropout": broadcast}
+    dropout = {
+        "dropout_rate": 0.5,
+        "dropout_rng": jax.random.key(3),
+        "broadcast_dropout": broadcast,
+    }
     case = Case.draw(B, T, 200, N, value_head_size=200, scale=0.0, **dropout)
     identity = np.broadcast_to(np.eye(200)[:, None], case.value.shape)
     out = case.replace(value=identity).run().out

@@ -38,7 +38,10 @@ def test_segment_ids(backend, name):
 def test_segment_ids_of_each_side_with_lengths(backend):
     queries = np.concatenate([runs((100, 1), (200, 5)), runs((299, 2), (1, 7))])
     keys = np.concatenate([runs((270, 5), (150, 3)), runs((20, 7), (400, 2))])
-    lengths = {"query_seq_lengths": np.array([250, 300]), "key_value_seq_lengths": np.array([420, 161])}
+    lengths = {
+        "query_seq_lengths": np.array([250, 300]),
+        "key_value_seq_lengths": np.array([420, 161]),
+    }
     assert_right(Case.draw(2, 300, 420, 2, 1, segment_ids=(queries, keys), **lengths))
 
 
@@ -50,7 +53,9 @@ def test_more_tiles_than_one_word_of_the_map(backend):
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (270,), (200, 1), (2, 200, 270), (2, 1, 1, 270), (2, 2, 1, 1), (2, 2, 200, 270)], ids=str
+    "shape",
+    [(), (270,), (200, 1), (2, 200, 270), (2, 1, 1, 270), (2, 2, 1, 1), (2, 2, 200, 270)],
+    ids=str,
 )
 def test_mask_of_any_shape(backend, shape):
     mask = np.random.default_rng(0).random(shape) < 0.7
@@ -60,7 +65,9 @@ def test_mask_of_any_shape(backend, shape):
 @pytest.mark.parametrize("head_size", HEAD_SIZES)
 def test_block_sparse_mask_for_each_head(backend, head_size):
     blocks = np.array([[[1, 0, 0], [0, 0, 0], [1, 0, 1]], [[0, 0, 1], [0, 1, 0], [0, 0, 0]]], bool)
-    assert_right(Case.draw(1, 384, 384, 2, 1, head_size, mask=np.kron(blocks, np.ones((128, 128), bool))))
+    assert_right(
+        Case.draw(1, 384, 384, 2, 1, head_size, mask=np.kron(blocks, np.ones((128, 128), bool)))
+    )
 
 
 def test_one_hidden_and_one_shown_element_are_found(backend):
@@ -78,8 +85,12 @@ def test_mask_that_shows_only_a_corner(backend):
 
 def test_key_mask_is_as_lengths(backend):
     lengths = np.array([32, 1, 17, 0])
-    masked = Case.draw(4, 32, 32, 4, head_size=16, mask=np.arange(32) < lengths[:, None, None, None])
-    assert_close(masked.run(), Case.draw(4, 32, 32, 4, head_size=16, key_value_seq_lengths=lengths).run())
+    masked = Case.draw(
+        4, 32, 32, 4, head_size=16, mask=np.arange(32) < lengths[:, None, None, None]
+    )
+    assert_close(
+        masked.run(), Case.draw(4, 32, 32, 4, head_size=16, key_value_seq_lengths=lengths).run()
+    )
 
 
 @pytest.mark.parametrize("form", ["mask", "segment_ids"])
@@ -102,7 +113,10 @@ def test_packed_sequences(backend, head_size, is_causal):
 
 @pytest.mark.parametrize("band", [{"is_causal": True}, {"local_window_size": (40, 3)}], ids=str)
 def test_packed_sequences_align_bottom_right(backend, band):
-    offsets = {"cu_seqlens_q": np.array([0, 1, 200, 200, 260, 300]), "cu_seqlens_k": np.array([0, 150, 170, 230, 230, 400])}
+    offsets = {
+        "cu_seqlens_q": np.array([0, 1, 200, 200, 260, 300]),
+        "cu_seqlens_k": np.array([0, 150, 170, 230, 230, 400]),
+    }
     assert_right(Case.draw(1, 300, 400, **offsets, **band))
 
 
@@ -116,7 +130,10 @@ def test_packed_sequences_do_not_meet_their_neighbours_or_padding(backend, head_
     case = Case.draw(1, 256, 256, 1, 1, head_size, cu_seqlens_q=np.array([5, 40, 140, 160]))
     clean = case.run()
     for kept in (slice(5, 160), slice(40, 140)):
-        dirty = {name: np.full_like(getattr(case, name), np.nan) for name in ("query", "key", "value", "d_out", "d_lse")}
+        dirty = {
+            name: np.full_like(getattr(case, name), np.nan)
+            for name in ("query", "key", "value", "d_out", "d_lse")
+        }
         for name, array in dirty.items():
             array[:, kept] = getattr(case, name)[:, kept]
         results = case.replace(**dirty).run()
@@ -125,11 +142,15 @@ def test_packed_sequences_do_not_meet_their_neighbours_or_padding(backend, head_
 
 
 @pytest.mark.parametrize(
-    "offsets", [[0], [-5, 90, 40, 150], [INT32.max, 0, 7], [INT32.min, 70, INT32.max, 3], [200, 100, 0]], ids=str
+    "offsets",
+    [[0], [-5, 90, 40, 150], [INT32.max, 0, 7], [INT32.min, 70, INT32.max, 3], [200, 100, 0]],
+    ids=str,
 )
 def test_hostile_offsets(backend, offsets):
     offsets = np.array(offsets, np.int32)
-    assert_right(Case.draw(1, 200, 180, 1, cu_seqlens_q=offsets, cu_seqlens_k=offsets[::-1], is_causal=True))
+    assert_right(
+        Case.draw(1, 200, 180, 1, cu_seqlens_q=offsets, cu_seqlens_k=offsets[::-1], is_causal=True)
+    )
 
 
 def test_offsets_that_python_has_not_put_in_order_stay_in_bounds(backend, monkeypatch):
@@ -169,7 +190,9 @@ def test_no_buffer_of_the_scores_size(backend, argument):
 
     def step(option, *inputs):
         options = {argument: option, "dropout_rate": 0.1 * (argument == "dropout_rng")}
-        out, pull_back = jax.vjp(functools.partial(jax_attn.dot_product_attention, **options), *inputs)
+        out, pull_back = jax.vjp(
+            functools.partial(jax_attn.dot_product_attention, **options), *inputs
+        )
         return pull_back(out)
 
     array = jax.ShapeDtypeStruct((1, tokens, heads, 64), "bfloat16")

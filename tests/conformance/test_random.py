@@ -55,7 +55,9 @@ def draw_case(seed, backend, *, packed):
     key_heads = draw.randint(1, 2)
     heads = key_heads * draw.choice([1, 1, 2, 3])
     any_sizes = tuple(draw.randint(1, backend.largest_head_size) for _ in range(2))
-    sizes = draw.choice([(32, 32), (64, 64), (128, 128), (192, 128), (256, 256), any_sizes, any_sizes[:1] * 2])
+    sizes = draw.choice(
+        [(32, 32), (64, 64), (128, 128), (192, 128), (256, 256), any_sizes, any_sizes[:1] * 2]
+    )
 
     options = draw.some_of(
         {

@@ -74,7 +74,8 @@ void check_tiles() {
         reached += seeing;
       };
       gpu::TileStream stream = gpu::TileStream::covering(v.seen_by_any(rows), size);
-      for (int left = stream.candidates(); left > 0; --left) visit(Interval::of_size(stream.take_last().first, size));
+      for (int left = stream.candidates(); left > 0; --left)
+        visit(Interval::of_size(stream.take_last().first, size));
       EXPECT(reached == all);
 
       const Tiling tiling{v.columns, size};
@@ -102,7 +103,8 @@ void check_schedule() {
         for (int fit = 0; fit <= 22; ++fit)
           for (int form = 0; form < 16; ++form) {
             const bool last_first = form & 1;
-            Schedule schedule = Schedule::make(batch, heads, tiles, fit, last_first, 1 + form / 4 * 2);
+            Schedule schedule =
+                Schedule::make(batch, heads, tiles, fit, last_first, 1 + form / 4 * 2);
             schedule.batch_first = form & 2;
             EXPECT(schedule.section_heads <= greater(fit, 1));
             std::set<std::tuple<int, int, int>> items;
@@ -111,7 +113,9 @@ void check_schedule() {
               EXPECT(item.batch < batch && item.head < heads && 0 <= item.tile &&
                      item.tile < tiles);
               items.emplace(item.batch, item.head, item.tile);
-              if (index % (schedule.section_heads * tiles) == 0 && index <= schedule.last_section * tiles) continue;
+              if (index % (schedule.section_heads * tiles) == 0 &&
+                  index <= schedule.last_section * tiles)
+                continue;
               const int change = item.tile - schedule[index - 1].tile;
               EXPECT(last_first ? change <= 0 : change >= 0);
             }
@@ -134,10 +138,14 @@ void check_maps() {
       map[tile / kWordBits].visited |= 1u << tile % kWordBits;
       map[tile / kWordBits].partial |= uint32_t(steps.back().partial) << tile % kWordBits;
     }
-    auto forwards = gpu::TileStream::within({2 * kTiles - 1, 2}, {0, 2 * kTiles - 1}, map), backwards = forwards;
-    const auto same = [](gpu::Step a, gpu::Step b) { return a.first == b.first && a.partial == b.partial; };
+    auto forwards = gpu::TileStream::within({2 * kTiles - 1, 2}, {0, 2 * kTiles - 1}, map),
+         backwards = forwards;
+    const auto same = [](gpu::Step a, gpu::Step b) {
+      return a.first == b.first && a.partial == b.partial;
+    };
     for (size_t i = 0; i < steps.size(); ++i) {
-      EXPECT(same(forwards.take_first(), steps[i]) && same(backwards.take_last(), steps.rbegin()[i]));
+      EXPECT(same(forwards.take_first(), steps[i]) &&
+             same(backwards.take_last(), steps.rbegin()[i]));
     }
   }
 }
@@ -155,7 +163,8 @@ void check_slots() {
       int covers[kTokens] = {};
       for (int slot = 0; slot < slots.count(); ++slot) {
         const HeldTile tile = slots.tile_in(0, slot);
-        const Interval extent = tile.sequence.queries, rows = tile.rows.intersect({0, extent.size()});
+        const Interval extent = tile.sequence.queries,
+                       rows = tile.rows.intersect({0, extent.size()});
         EXPECT((Interval{0, kTokens}.contains(extent)) && tile.place.tile >= 0);
         for (int row = rows.begin; row < rows.end; ++row) ++covers[extent.begin + row];
       }

@@ -14,7 +14,9 @@ def program(tmp_path_factory):
     return binary
 
 
-@pytest.mark.parametrize("name", ["intervals", "tiles", "maps", "slots", "cover", "schedule", "hostile_values"])
+@pytest.mark.parametrize(
+    "name", ["intervals", "tiles", "maps", "slots", "cover", "schedule", "hostile_values"]
+)
 def test_against_a_dense_mask(program, name):
     result = subprocess.run([program, name], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout

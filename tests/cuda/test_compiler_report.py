@@ -11,7 +11,9 @@ from tools import build_platform
 CUDA = toolchain.ROOT / "cpp/cuda"
 HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
 PORTABLE_SOURCES = [
-    pytest.param(source, marks=[] if source.stem == "all_gradients" else pytest.mark.full, id=source.name)
+    pytest.param(
+        source, marks=[] if source.stem == "all_gradients" else pytest.mark.full, id=source.name
+    )
     for source in sorted(CUDA.glob("sm80/*.cu")) + sorted(CUDA.glob("passes/*.cu"))
 ]
 
@@ -37,14 +39,18 @@ def faults_in(report, allowed_bytes=lambda _: 0):
     """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg."""
     frames = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", report)
     assert frames
-    spills = [f"{size} bytes spill in {name}" for name, size in frames if int(size) > allowed_bytes(name)]
+    spills = [
+        f"{size} bytes spill in {name}" for name, size in frames if int(size) > allowed_bytes(name)
+    ]
     return spills + re.findall(r"\(C75\d\d\).*", report)
 
 
 @pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
 def test_no_spill_and_no_serialised_wgmma(source, tmp_path):
     """The kernels with every feature behind a branch may spill a few registers."""
-    assert faults_in(report_of(source, tmp_path), lambda name: 64 * (GENERAL_FEATURES in name)) == []
+    assert (
+        faults_in(report_of(source, tmp_path), lambda name: 64 * (GENERAL_FEATURES in name)) == []
+    )
 
 
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)

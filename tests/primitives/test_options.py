@@ -63,10 +63,16 @@ def test_vmap_over_one_operand(mapped, bias_batch):
         return jax.value_and_grad(loss)({name: arrays[name] for name in ("query", "bias", "sinks")})
 
     first = {name: EVERYTHING[name] for name in ("sinks", "dropout_rng")}
-    first |= {"query": INPUTS[0], "bias": normal(1, (bias_batch, 1, T, T), "float32"), "mask": EVERYTHING["mask"][:1]}
+    first |= {
+        "query": INPUTS[0],
+        "bias": normal(1, (bias_batch, 1, T, T), "float32"),
+        "mask": EVERYTHING["mask"][:1],
+    }
     other = jax.random.key(1) if mapped == "dropout_rng" else np.flip(first[mapped], -1)
     stacked = first | {mapped: jnp.stack([first[mapped], other])}
-    got = jax.jit(jax.vmap(step, [{name: 0 if name == mapped else None for name in first}]))(stacked)
+    got = jax.jit(jax.vmap(step, [{name: 0 if name == mapped else None for name in first}]))(
+        stacked
+    )
     looped = [jax.jit(step)(arrays) for arrays in (first, first | {mapped: other})]
     assert_close(got, jax.tree.map(lambda *x: np.stack(x), *looped), "float32")
 
@@ -76,7 +82,10 @@ def test_gradient_through_vmap_sums_a_shared_bias():
         queries = jnp.stack([INPUTS[0], -INPUTS[0]])
         return jnp.sin(jax.vmap(lambda query: attention(query, *INPUTS[1:], bias))(queries)).sum()
 
-    got, want = (jax.grad(functools.partial(loss, f))(EVERYTHING["bias"]) for f in (fused, jax.nn.dot_product_attention))
+    got, want = (
+        jax.grad(functools.partial(loss, f))(EVERYTHING["bias"])
+        for f in (fused, jax.nn.dot_product_attention)
+    )
     assert_close(got, want, "float32")
 
 
@@ -101,7 +110,9 @@ def test_remat_policy_spares_the_second_forward_with_a_bias():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_dropout_does_not_depend_on_the_sharding(axis_type):
     def step(rng, *inputs):
-        out, pull_back = jax.vjp(functools.partial(fused, dropout_rate=0.5, dropout_rng=rng), *inputs)
+        out, pull_back = jax.vjp(
+            functools.partial(fused, dropout_rate=0.5, dropout_rng=rng), *inputs
+        )
         return out, pull_back(out)
 
     inputs = Case.draw(2, 40, 40, 2, head_size=8, dtype="float32").inputs
@@ -128,9 +139,21 @@ def test_dropout_pattern_looks_independent(rate):
     heads = (kept - (1 - rate)) / np.sqrt(rate * (1 - rate))
     x = heads[0]
     rectangles = x[::2, ::2] * x[1::2, ::2] * x[::2, 1::2] * x[1::2, 1::2]
-    for terms in (x, x * heads[1], x[1:] * x[:-1], x[:, 1:] * x[:, :-1], np.triu(x * x.T, 1), rectangles):
+    for terms in (
+        x,
+        x * heads[1],
+        x[1:] * x[:-1],
+        x[:, 1:] * x[:, :-1],
+        np.triu(x * x.T, 1),
+        rectangles,
+    ):
         assert abs(terms.sum()) < 4 * np.sqrt(terms.size)
-    for sums in (x.sum(0), x.sum(1), (x @ x.T)[np.triu_indices(size, 1)], (x.T @ x)[np.triu_indices(size, 1)]):
+    for sums in (
+        x.sum(0),
+        x.sum(1),
+        (x @ x.T)[np.triu_indices(size, 1)],
+        (x.T @ x)[np.triu_indices(size, 1)],
+    ):
         assert 0.9 < sums.std() / np.sqrt(size) < 1.1
 
 
@@ -148,7 +171,14 @@ def test_export_with_a_symbolic_length():
         return jax.grad(lambda bias: jnp.sin(fused(*inputs, bias, mask)).sum())(bias)
 
     arguments = (EVERYTHING["bias"], EVERYTHING["mask"], *INPUTS)
-    shapes = jax.export.symbolic_args_specs(arguments, ("_, t, t", "_, _, t, t", *["_, t, _, _"] * 3))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jax_attn_{name}_v1") for name in ("forward", "backward")]
-    stored = jax.export.export(jax.jit(gradient), platforms=["cpu"], disabled_checks=allowed)(*shapes)
+    shapes = jax.export.symbolic_args_specs(
+        arguments, ("_, t, t", "_, _, t, t", *["_, t, _, _"] * 3)
+    )
+    allowed = [
+        jax.export.DisabledSafetyCheck.custom_call(f"jax_attn_{name}_v1")
+        for name in ("forward", "backward")
+    ]
+    stored = jax.export.export(jax.jit(gradient), platforms=["cpu"], disabled_checks=allowed)(
+        *shapes
+    )
     assert_close(stored.call(*arguments), gradient(*arguments), "float32")

@@ -66,7 +66,10 @@ def test_portable_tiles_for_more_shared_memory(options):
 
 
 def test_program_lowered_for_another_gpu_is_an_error(monkeypatch):
-    with simulated_gpu(compute_capability=75), pytest.raises(XLA_ERROR, match="no kernel for sm_75"):
+    with (
+        simulated_gpu(compute_capability=75),
+        pytest.raises(XLA_ERROR, match="no kernel for sm_75"),
+    ):
         Case.draw().run()
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
     with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match="sm90, .* on sm_86"):

@@ -13,7 +13,8 @@ int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
 // A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
 bool shares_large_bias(const Problem& problem, const Device& device) {
   const Broadcast& shape = problem.bias.shape;
-  return problem.bias && shape.sharers > 1 && double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
+  return problem.bias && shape.sharers > 1 &&
+         double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
 }
 
 // A section is as many heads as keep what they stream in L2.
@@ -29,10 +30,15 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   if (side == Side::kQueries && !batch_first) fitting *= problem.group_size();
 
   // Blocks finish together only if the last section outlasts its own longest tile.
-  const Visibility band = side == Side::kQueries ? problem.static_visibility() : problem.static_visibility().transposed();
+  const Visibility band = side == Side::kQueries ? problem.static_visibility()
+                                                 : problem.static_visibility().transposed();
   const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
-  const int last_heads = is_even || problem.is_packed() ? 1 : greater(1, ceil_div(knob("WAVES", kLastSectionWaves) * device.multiprocessors, slots));
-  Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting, last_rows_see_more(band, side == Side::kQueries), last_heads);
+  const int last_heads =
+      is_even || problem.is_packed()
+          ? 1
+          : greater(1, ceil_div(kLastSectionWaves * device.multiprocessors, slots));
+  Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting,
+                                     last_rows_see_more(band, side == Side::kQueries), last_heads);
   schedule.batch_first = batch_first;
   return schedule;
 }

@@ -42,10 +42,12 @@ __global__ void __launch_bounds__(kSummaryWarps* warp::kThreads)
   const Tiling tiling{sequence.live(side), is_held ? params.shape.held : params.shape.streamed};
   Interval own = tiling.span(is_held ? tile : tile - held_tiles).intersect({0, tiling.length});
   own.begin += warp::lane();
-  SegmentSummary summary = SegmentSummary::over(problem.segments(sequence, side), own, warp::kThreads);
+  SegmentSummary summary =
+      SegmentSummary::over(problem.segments(sequence, side), own, warp::kThreads);
   for (int distance = warp::kThreads / 2; distance > 0; distance /= 2) {
     const uint64_t low = ptx::shuffle_xor(static_cast<uint32_t>(summary.signature), distance);
-    const uint64_t high = ptx::shuffle_xor(static_cast<uint32_t>(summary.signature >> 32), distance);
+    const uint64_t high =
+        ptx::shuffle_xor(static_cast<uint32_t>(summary.signature >> 32), distance);
     summary = summary.with({ptx::shuffle_xor(summary.lowest, distance),
                             ptx::shuffle_xor(summary.highest, distance), high << 32 | low});
   }
@@ -85,7 +87,8 @@ __global__ void __launch_bounds__(kMaskWarps* warp::kThreads, 2)
   const int own_tile = first_tile + warp::lane();
   Coverage coverage{streamed.tiles_over(band.seen_by_any(held.rows)).contains(own_tile), false};
   if (coverage.shown && params.summaries) {
-    const SegmentSummary* const entry = params.summaries + int64_t{batch} * params.summaries_per_entry();
+    const SegmentSummary* const entry =
+        params.summaries + int64_t{batch} * params.summaries_per_entry();
     coverage = entry[held_tile].against(entry[held_tiles + own_tile]);
   }
   gpu::MapWord word{ptx::ballot(coverage.shown), ptx::ballot(coverage.shown && coverage.hidden)};
@@ -149,7 +152,8 @@ __global__ void __launch_bounds__(kOrderWindow)
   if (own >= size) return;
 
   int rank = 0;
-  for (int i = 0; i < size; ++i) rank += shared.steps[i] > steps || (shared.steps[i] == steps && i < own);
+  for (int i = 0; i < size; ++i)
+    rank += shared.steps[i] > steps || (shared.steps[i] == steps && i < own);
   tables.order[first_row + rank] = place;
 }
 

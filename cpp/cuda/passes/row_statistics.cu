@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kStatisticsThreads)
 
   float dot = 0.0f;
   if (tile.sequence.visibility.live_rows().contains(query)) {
-    const int64_t row = problem.out_layout().offset(batch, tile.sequence.queries.begin + query, head);
+    const int64_t row =
+        problem.out_layout().offset(batch, tile.sequence.queries.begin + query, head);
 #pragma unroll 4
     for (int column = warp::lane_in_quad() * kChunk; column < problem.value_head_size;
          column += warp::kQuadLanes * kChunk) {

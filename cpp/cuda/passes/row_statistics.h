@@ -17,7 +17,8 @@ struct StatisticsArrays {
   static StatisticsArrays take(const Problem& problem, const BackwardBuffers& buffers,
                                gpu::Workspace& workspace) {
     const int64_t rows = int64_t{problem.batch} * problem.query_heads * problem.queries;
-    return {workspace.take<float>(rows), buffers.delta ? buffers.delta : workspace.take<float>(rows)};
+    return {workspace.take<float>(rows),
+            buffers.delta ? buffers.delta : workspace.take<float>(rows)};
   }
 
   JAX_ATTN_INLINE void store(int64_t row, RowStatistics statistics) const {

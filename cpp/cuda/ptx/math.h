@@ -37,7 +37,9 @@ JAX_ATTN_DEVICE float float_from(uint32_t bits) { return __uint_as_float(bits); 
 
 // One predicated instruction, where the compiler would select and then add.
 JAX_ATTN_DEVICE void set_bits_if(bool condition, uint32_t& word, uint32_t bits) {
-  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p or.b32 %0, %0, %2; }" : "+r"(word) : "r"(int{condition}), "r"(bits));
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p or.b32 %0, %0, %2; }"
+      : "+r"(word)
+      : "r"(int{condition}), "r"(bits));
 }
 
 // To nearest, ties away from zero. The low 13 bits of the result are zero.

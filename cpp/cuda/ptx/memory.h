@@ -36,7 +36,8 @@ JAX_ATTN_DEVICE uint32_t load_global_bits(const T* address) {
 
 template <int kWords>
 JAX_ATTN_DEVICE void load_global_words(uint32_t (&words)[kWords], const void* address) {
-  using Vector = std::conditional_t<kWords == 4, uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
+  using Vector =
+      std::conditional_t<kWords == 4, uint4, std::conditional_t<kWords == 2, uint2, uint32_t>>;
   const Vector vector = __ldg(static_cast<const Vector*>(address));
   memcpy(words, &vector, sizeof words);
 }
@@ -106,7 +107,9 @@ JAX_ATTN_DEVICE void store_shared_words(uint32_t address, const uint32_t (&words
 }
 
 JAX_ATTN_DEVICE void store_shared_words(uint32_t address, const uint32_t (&words)[4]) {
-  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 JAX_ATTN_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {

@@ -16,7 +16,8 @@ bool stages_bias(const Problem& problem);
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context);
 
 // All three gradients, if there is such a kernel for the call and room for its sums of dQ.
-bool try_backward_at_once(const Problem& problem, const BackwardBuffers& buffers, cuda::StatisticsArrays statistics, cuda::LaunchContext context);
+bool try_backward_at_once(const Problem& problem, const BackwardBuffers& buffers,
+                          cuda::StatisticsArrays statistics, cuda::LaunchContext context);
 
 // dK and dV with the keys held, and dQ with the queries held.
 template <Side kHeld>

@@ -48,7 +48,8 @@ class BackwardBlock {
         streamed[Tiles::kStages];
     OnlyIf<Tiles::kStagesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
     OnlyIf<Tiles::kSumsQueries, ScoreGradientTile<Tiles>[Tiles::kStages]> d_scores;
-    alignas(16) float statistics[Tiles::kStages][kStatistics][Tiles::kStreamed];  // of the streamed queries
+    alignas(16) float statistics[Tiles::kStages][kStatistics]
+                                [Tiles::kStreamed];  // of the streamed queries
     gpu::Plan plan;
   };
 
@@ -58,14 +59,16 @@ class BackwardBlock {
         plan_(shared.plan),
         rows_(params.problem, plan_),
         scale_(plan_.scale),
-        first_channel_(Tiles::kChannelWarps == 1 ? 0 : warp::index() / Tiles::kRowWarps * kChannels) {
+        first_channel_(Tiles::kChannelWarps == 1 ? 0
+                                                 : warp::index() / Tiles::kRowWarps * kChannels) {
     clear(d_held_);
     clear(d_value_);
   }
 
   JAX_ATTN_DEVICE void run() {
     if (plan_.steps > 0) {
-      start_held_load<Tiles::kThreads>(shared_.held, side_rows(Tiles::kSide, plan_.head), plan_.first_row);
+      start_held_load<Tiles::kThreads>(shared_.held, side_rows(Tiles::kSide, plan_.head),
+                                       plan_.first_row);
       const int heads = kHoldsKeys ? params_.work.heads_per_item : 1;
 #pragma unroll 1
       for (int member = 0; member < heads; ++member) {
@@ -95,14 +98,16 @@ class BackwardBlock {
   }
 
   JAX_ATTN_DEVICE void sweep(int head) {
-    const FeedOf<decltype(shared_.streamed), Tiles::kThreads> streamed(side_rows(other(Tiles::kSide), head));
+    const FeedOf<decltype(shared_.streamed), Tiles::kThreads> streamed(
+        side_rows(other(Tiles::kSide), head));
     const float* const own_statistic = statistic_to_copy(head);
     const auto bias = bias_feed<Tiles>(params_.problem, plan_, head);
     if constexpr (!kHoldsKeys) {
 #pragma unroll
       for (int i = 0; i < kFragments * kStatistics; ++i) {
         const int fragment = i / kStatistics, statistic = i % kStatistics;
-        row_statistics_[fragment][statistic] = warp::PerRow::read(array_of(statistic), rows_.tile(fragment, head, {}));
+        row_statistics_[fragment][statistic] =
+            warp::PerRow::read(array_of(statistic), rows_.tile(fragment, head, {}));
       }
     }
     int last_stage = kNoStage, last_query = 0;
@@ -129,14 +134,16 @@ class BackwardBlock {
     if constexpr (Tiles::kSumsQueries) {
       const QuerySums<Tiles>& sums = params_.query_sums;
       float* const own = sums.own(params_.problem, plan_.sequence, plan_.place.sequence, head);
-      shared_.d_scores[stage].add_product(shared_.held.for_scores, own + sums.tile_offset(first_query));
+      shared_.d_scores[stage].add_product(shared_.held.for_scores,
+                                          own + sums.tile_offset(first_query));
     }
   }
 
   // Where keys are held, a thread copies one statistic of one of a step's queries.
   JAX_ATTN_DEVICE const float* statistic_to_copy(int head) const {
     const uint32_t thread = ptx::held_thread_index();
-    const float* own = array_of(thread / Tiles::kStreamed) + params_.problem.row_offset(plan_.sequence, head) + thread % Tiles::kStreamed;
+    const float* own = array_of(thread / Tiles::kStreamed) +
+                       params_.problem.row_offset(plan_.sequence, head) + thread % Tiles::kStreamed;
     ptx::pin(own);
     return own;
   }
@@ -145,8 +152,9 @@ class BackwardBlock {
     static_assert(kStatistics * Tiles::kStreamed <= Tiles::kThreads);
     const uint32_t thread = ptx::held_thread_index();
     if (thread >= kStatistics * Tiles::kStreamed) return;
-    ptx::copy_async<sizeof(float)>(ptx::shared_address(shared_.statistics[stage]) + thread * sizeof(float), own + step.first,
-                                   step.first + static_cast<int>(thread % Tiles::kStreamed) >= 0);
+    ptx::copy_async<sizeof(float)>(
+        ptx::shared_address(shared_.statistics[stage]) + thread * sizeof(float), own + step.first,
+        step.first + static_cast<int>(thread % Tiles::kStreamed) >= 0);
   }
 
   JAX_ATTN_DEVICE void accumulate(int head, gpu::Step step, int stage) {
@@ -155,14 +163,17 @@ class BackwardBlock {
     clear(scores);
     clear(d_weights);
     add_scores<Math>(scores, shared_.held.for_scores, rows_.first_in_tile(), streamed.for_scores);
-    add_scores<Math>(d_weights, shared_.held.for_weights, rows_.first_in_tile(), streamed.for_weights);
+    add_scores<Math>(d_weights, shared_.held.for_weights, rows_.first_in_tile(),
+                     streamed.for_weights);
 
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) differentiate_softmax(head, step, stage, i, scores[i], d_weights[i]);
+    for (int i = 0; i < kFragments; ++i)
+      differentiate_softmax(head, step, stage, i, scores[i], d_weights[i]);
     if (step.partial || !rows_.see_all_of(step)) {
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        warp::hide_gradient(rows_.tile(i, head, step).template visible<Features>(step.partial), scores[i], d_weights[i]);
+        warp::hide_gradient(rows_.tile(i, head, step).template visible<Features>(step.partial),
+                            scores[i], d_weights[i]);
       }
     }
 
@@ -171,13 +182,16 @@ class BackwardBlock {
     for (int i = 0; i < kFragments; ++i) {
       weights[i].round_from(scores[i]);
       d_scores[i].round_from(d_weights[i]);
-      if constexpr (Tiles::kSumsQueries) shared_.d_scores[stage].write(d_scores[i], rows_.first_in_tile(i));
+      if constexpr (Tiles::kSumsQueries)
+        shared_.d_scores[stage].write(d_scores[i], rows_.first_in_tile(i));
     }
-    if constexpr (kHoldsKeys) add_weighted_rows<Math>(d_value_, weights, streamed.for_weights, first_channel_);
+    if constexpr (kHoldsKeys)
+      add_weighted_rows<Math>(d_value_, weights, streamed.for_weights, first_channel_);
     add_weighted_rows<Math>(d_held_, d_scores, streamed.for_scores, first_channel_);
   }
 
-  JAX_ATTN_DEVICE void differentiate_softmax(int head, gpu::Step step, int stage, int fragment, Scores& scores, Scores& d_weights) const {
+  JAX_ATTN_DEVICE void differentiate_softmax(int head, gpu::Step step, int stage, int fragment,
+                                             Scores& scores, Scores& d_weights) const {
     const auto tile = rows_.tile(fragment, head, step);
     const auto add_bias = [&](Scores& own, float factor) {
       if constexpr (Tiles::kStagesBias) {
@@ -187,9 +201,11 @@ class BackwardBlock {
         warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
       }
     };
-    const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn, warp::PerRow>> statistics{
-        per_query(kNormaliser, fragment, stage), per_query(kDelta, fragment, stage)};
-    warp::softmax_gradient<Features, Scores>(params_.problem, scale_, tile.template kept<Features>(), statistics, add_bias).differentiate(scores, d_weights);
+    const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn, warp::PerRow>>
+        statistics{per_query(kNormaliser, fragment, stage), per_query(kDelta, fragment, stage)};
+    warp::softmax_gradient<Features, Scores>(params_.problem, scale_,
+                                             tile.template kept<Features>(), statistics, add_bias)
+        .differentiate(scores, d_weights);
   }
 
   JAX_ATTN_DEVICE void store_gradients() {
@@ -200,12 +216,14 @@ class BackwardBlock {
       store(buffers.d_key, problem.key_layout(), head, d_held_, scale_);
       store(buffers.d_value, problem.value_layout(), head, d_value_, problem.dropout.gain);
     } else {
-      store(buffers.d_query, problem.query_layout(), plan_.head, d_held_, problem.query_gradient_scale());
+      store(buffers.d_query, problem.query_layout(), plan_.head, d_held_,
+            problem.query_gradient_scale());
     }
   }
 
   template <class Sums>
-  JAX_ATTN_DEVICE void store(void* data, Layout layout, int head, Sums (&sums)[kFragments], float factor) const {
+  JAX_ATTN_DEVICE void store(void* data, Layout layout, int head, Sums (&sums)[kFragments],
+                             float factor) const {
     const auto target = warp::GlobalRows<Element>::of(data, layout, plan_.sequence.batch, head,
                                                       plan_.sequence.extent(Tiles::kSide));
 #pragma unroll
@@ -233,9 +251,11 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
 }
 
 template <class Tiles>
-void launch_backward(const Problem& problem, const BackwardBuffers& buffers, cuda::StatisticsArrays statistics,
-                     cuda::LaunchContext context, OnlyIf<Tiles::kSumsQueries, QuerySums<Tiles>> query_sums = {}) {
-  const BackwardParams<Tiles> params{problem, buffers, statistics, plan_work<Tiles>(problem, context), query_sums};
+void launch_backward(const Problem& problem, const BackwardBuffers& buffers,
+                     cuda::StatisticsArrays statistics, cuda::LaunchContext context,
+                     OnlyIf<Tiles::kSumsQueries, QuerySums<Tiles>> query_sums = {}) {
+  const BackwardParams<Tiles> params{problem, buffers, statistics,
+                                     plan_work<Tiles>(problem, context), query_sums};
   cuda::launch("the sm80 backward kernel", backward_kernel<Tiles>,
                grid_for<Tiles, BackwardBlock<Tiles>>(params.work), context.stream, params);
 }
@@ -244,7 +264,9 @@ template <Side kHeld>
 void backward(const Problem& problem, const BackwardBuffers& buffers,
               cuda::StatisticsArrays statistics, cuda::LaunchContext context) {
   constexpr Pass kPass = kHeld == Side::kKeys ? Pass::kKeyGradient : Pass::kQueryGradient;
-  with_tiles<kPass>(problem, [&]<class Tiles>(Tiles) { launch_backward<Tiles>(problem, buffers, statistics, context); });
+  with_tiles<kPass>(problem, [&]<class Tiles>(Tiles) {
+    launch_backward<Tiles>(problem, buffers, statistics, context);
+  });
 }
 
 }  // namespace jax_attn::sm80

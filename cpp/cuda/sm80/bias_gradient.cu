@@ -12,7 +12,8 @@ inline constexpr int kBiasTile = BiasGradientTile::kSize;
 inline constexpr int kBiasThreads = kBiasTile / warp::kRows * warp::kThreads;
 
 template <class Math, class Features>
-inline constexpr int kBiasResidentBlocks = Math::kSplit || Features::may_have(gpu::kDropout) ? 2 : 3;
+inline constexpr int kBiasResidentBlocks =
+    Math::kSplit || Features::may_have(gpu::kDropout) ? 2 : 3;
 
 struct BiasGradientParams {
   Problem problem;
@@ -68,7 +69,8 @@ class BiasGradientBlock {
     const ScoreCorner corner = tile_.term(0);
     const Sequence whole{corner.batch, {}, {}, problem.static_visibility()};
     bias_.clear();
-    warp::add_bias(bias_, ScoreTile{problem, whole, corner.head, corner.query + first_row_, corner.key}, 0.0f);
+    warp::add_bias(
+        bias_, ScoreTile{problem, whole, corner.head, corner.query + first_row_, corner.key}, 0.0f);
   }
 
   JAX_ATTN_DEVICE bool exists(const Term& term) const { return term.index < tile_.terms.end; }
@@ -78,7 +80,8 @@ class BiasGradientBlock {
     for (; index < tile_.terms.end; ++index) {
       const ScoreCorner corner = tile_.term(index);
       const Sequence sequence = params_.problem.sequence(corner.batch);
-      const Interval seen = sequence.visibility.seen_by_any(Interval::of_size(corner.query, kBiasTile));
+      const Interval seen =
+          sequence.visibility.seen_by_any(Interval::of_size(corner.query, kBiasTile));
       if (!seen.intersect(Interval::of_size(corner.key, kBiasTile)).empty()) {
         return {index, corner, sequence};
       }
@@ -88,24 +91,31 @@ class BiasGradientBlock {
 
   JAX_ATTN_DEVICE void start_load(const Term& term, int first_channel) {
     const auto rows = [&](Side side) {
-      return SideRows<Element>::of(params_.problem, params_.buffers, term.sequence, side, term.corner.head);
+      return SideRows<Element>::of(params_.problem, params_.buffers, term.sequence, side,
+                                   term.corner.head);
     };
     stage_ = 1 - stage_;
     const Visibility& live = term.sequence.visibility;
     const ScoreCorner& corner = term.corner;
-    with_raggedness(corner.query + kBiasTile > live.rows || corner.key + kBiasTile > live.columns, [&](auto is_ragged) {
-      constexpr bool kRagged = decltype(is_ragged)::value;
-      FeedOf<decltype(shared_.queries), kBiasThreads>(rows(Side::kQueries)).template start<kRagged>(shared_.queries[stage_], corner.query, first_channel);
-      FeedOf<decltype(shared_.keys), kBiasThreads>(rows(Side::kKeys)).template start<kRagged>(shared_.keys[stage_], corner.key, first_channel);
-    });
+    with_raggedness(corner.query + kBiasTile > live.rows || corner.key + kBiasTile > live.columns,
+                    [&](auto is_ragged) {
+                      constexpr bool kRagged = decltype(is_ragged)::value;
+                      FeedOf<decltype(shared_.queries), kBiasThreads>(rows(Side::kQueries))
+                          .template start<kRagged>(shared_.queries[stage_], corner.query,
+                                                   first_channel);
+                      FeedOf<decltype(shared_.keys), kBiasThreads>(rows(Side::kKeys))
+                          .template start<kRagged>(shared_.keys[stage_], corner.key, first_channel);
+                    });
   }
 
   // The term's first slice is on its way, and the next term's is when this returns.
   JAX_ATTN_DEVICE void add(const Term& term, const Term& next) {
     const Problem& problem = params_.problem;
-    const ScoreTile tile{problem, term.sequence, term.corner.head,
-                                                       term.corner.query + first_row_, term.corner.key};
-    const warp::QueryStatistics<warp::PerRow> statistics{warp::PerRow::read(params_.statistics.normaliser, tile), warp::PerRow::read(params_.statistics.delta, tile)};
+    const ScoreTile tile{problem, term.sequence, term.corner.head, term.corner.query + first_row_,
+                         term.corner.key};
+    const warp::QueryStatistics<warp::PerRow> statistics{
+        warp::PerRow::read(params_.statistics.normaliser, tile),
+        warp::PerRow::read(params_.statistics.delta, tile)};
     const warp::PerRow lse = warp::PerRow::read(params_.buffers.lse, tile);
     const float scale = problem.scale(term.corner.batch);
     Scores scores[1], d_weights[1];
@@ -127,13 +137,17 @@ class BiasGradientBlock {
     }
 
     const auto add_bias = [&](Scores& own, float factor) {
-      own.for_each([&](float& x, int row, int column) { x = ptx::fma(x, factor, bias_.at(row, column)); });
+      own.for_each(
+          [&](float& x, int row, int column) { x = ptx::fma(x, factor, bias_.at(row, column)); });
       warp::subtract_log_sum(own, lse);
     };
-    warp::softmax_gradient<Features, Scores>(problem, scale, tile.template kept<Features>(), statistics, add_bias)
+    warp::softmax_gradient<Features, Scores>(problem, scale, tile.template kept<Features>(),
+                                             statistics, add_bias)
         .template differentiate<GradientOf::kBias>(scores[0], d_weights[0]);
-    const Interval unmasked = term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
-    if (problem.has_pattern() || !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile))) {
+    const Interval unmasked =
+        term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
+    if (problem.has_pattern() ||
+        !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile))) {
       warp::hide_gradient(tile.template visible<Features>(true), d_weights[0]);
     }
     sums_.for_each([&](float& sum, int row, int column) { sum += d_weights[0].at(row, column); });
@@ -151,7 +165,9 @@ class BiasGradientBlock {
   JAX_ATTN_DEVICE void store_as() {
     const BiasGradient& result = params_.buffers.d_bias;
     const warp::GlobalRows<Stored> corner{static_cast<Stored*>(result.data) + tile_.offset,
-                                          result.shape.columns, {0, tile_.rows}, {0, tile_.columns}};
+                                          result.shape.columns,
+                                          {0, tile_.rows},
+                                          {0, tile_.columns}};
     const auto target = corner.from(first_row_ + warp::fragment_row(0), Scores::first_column());
     constexpr int kLength = warp::kChunkElements<Stored>;
 #pragma unroll
@@ -185,9 +201,10 @@ void bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
   const int blocks = cuda::checked_work_count(BiasGradientTile::count(buffers.d_bias));
   with_arithmetic(problem, [&]<class Math>(Math) {
     gpu::with_first_serving<gpu::Biased, gpu::General>(problem, [&]<class Features>(Features) {
-      cuda::launch("the kernel for the bias's gradient", bias_gradient_kernel<Math, Features>,
-                   {blocks, kBiasThreads, sizeof(typename BiasGradientBlock<Math, Features>::Storage)}, stream,
-                   BiasGradientParams{problem, buffers, statistics});
+      cuda::launch(
+          "the kernel for the bias's gradient", bias_gradient_kernel<Math, Features>,
+          {blocks, kBiasThreads, sizeof(typename BiasGradientBlock<Math, Features>::Storage)},
+          stream, BiasGradientParams{problem, buffers, statistics});
     });
   });
 }

@@ -11,18 +11,21 @@ namespace jax_attn::sm80 {
 // The live rows of one head of an input.
 template <class Element>
 JAX_ATTN_DEVICE warp::GlobalRows<const Element> input_rows(const void* data, Layout layout,
-                                                           const Sequence& sequence, Side side, int head) {
+                                                           const Sequence& sequence, Side side,
+                                                           int head) {
   const Interval live = Interval::of_size(sequence.extent(side).begin, sequence.live(side));
   return warp::GlobalRows<const Element>::of(data, layout, sequence.batch, head, live);
 }
 
 template <int kThreads, class Tile, class Source>
 JAX_ATTN_DEVICE void start_held_load(Tile& tile, const Source& source, int first_row) {
-  with_raggedness(first_row < 0, [&](auto is_ragged) { FeedOf<Tile, kThreads>(source).template start<decltype(is_ragged)::value>(tile, first_row); });
+  with_raggedness(first_row < 0, [&](auto is_ragged) {
+    FeedOf<Tile, kThreads>(source).template start<decltype(is_ragged)::value>(tile, first_row);
+  });
 }
 
-// Calls `load(step, stage, is ragged)` and, once that has landed, `compute(step, stage, is_first)`. Copies that
-// were started before land with the first step's.
+// Calls `load(step, stage, is ragged)` and, once that has landed, `compute(step, stage, is_first)`.
+// Copies that were started before land with the first step's.
 template <class Tiles, class Load, class Compute>
 JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& plan, int head,
                                    Load load, Compute compute) {
@@ -34,7 +37,8 @@ JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& p
   gpu::Step next;
   const auto load_next = [&](int stage) {
     next = stream.take_last();
-    with_raggedness((next.first | first_row) < 0, [&](auto is_ragged) { load(next, stage, is_ragged); });
+    with_raggedness((next.first | first_row) < 0,
+                    [&](auto is_ragged) { load(next, stage, is_ragged); });
   };
   load_next(0);
 #pragma unroll 1
@@ -70,7 +74,9 @@ class WarpRows {
     seen_by_all_ = band.seen_by_all(rows);
   }
 
-  JAX_ATTN_DEVICE int first_in_tile(int fragment = 0) const { return first_in_tile_ + fragment * warp::kRows; }
+  JAX_ATTN_DEVICE int first_in_tile(int fragment = 0) const {
+    return first_in_tile_ + fragment * warp::kRows;
+  }
   JAX_ATTN_DEVICE int first(int fragment) const {
     return plan_.first_row + first_in_tile(fragment);
   }
@@ -79,7 +85,9 @@ class WarpRows {
     return seen_by_any_.intersect(span(step)).empty();
   }
 
-  JAX_ATTN_DEVICE bool see_all_of(gpu::Step step) const { return seen_by_all_.contains(span(step)); }
+  JAX_ATTN_DEVICE bool see_all_of(gpu::Step step) const {
+    return seen_by_all_.contains(span(step));
+  }
 
   JAX_ATTN_DEVICE ScoreTile tile(int fragment, int head, gpu::Step step) const {
     return {problem_, plan_.sequence, head, first(fragment), step.first};
@@ -104,7 +112,8 @@ JAX_ATTN_DEVICE void run_block(const Params& params) {
   static_assert(sizeof(Storage) <= Tiles::kSharedBytes, "the tiles must fit their GPUs");
   Storage& shared = ptx::shared_storage<Storage>();
   if (ptx::thread_index() == 0) {
-    shared.plan = params.work.template plan<true>(params.problem, Tiles::shape(), ptx::block_index());
+    shared.plan =
+        params.work.template plan<true>(params.problem, Tiles::shape(), ptx::block_index());
   }
   ptx::sync_block();
   if (shared.plan.exists(Tiles::kSide)) Block(params, shared).run();
@@ -117,13 +126,16 @@ cuda::Grid grid_for(const gpu::WorkList& work) {
 
 template <class Tiles>
 gpu::WorkList plan_work(const Problem& problem, cuda::LaunchContext& context) {
-  const int bytes = (problem.head_size + problem.value_head_size) * sizeof(typename Tiles::Element) + (Tiles::kSumsQueries ? Tiles::kHeadSize * sizeof(float) : 0);
-  return cuda::plan_work(problem,
-                         {.shape = Tiles::shape(),
-                          .token_bytes = bytes,
-                          .heads_per_item = Tiles::kSide == Side::kKeys ? problem.group_size() : 1,
- .anchor = Tiles::kSumsQueries ? gpu::Anchor::kSequence : gpu::Anchor::kBand},
-                         context);
+  const int bytes =
+      (problem.head_size + problem.value_head_size) * sizeof(typename Tiles::Element) +
+      (Tiles::kSumsQueries ? Tiles::kHeadSize * sizeof(float) : 0);
+  return cuda::plan_work(
+      problem,
+      {.shape = Tiles::shape(),
+       .token_bytes = bytes,
+       .heads_per_item = Tiles::kSide == Side::kKeys ? problem.group_size() : 1,
+       .anchor = Tiles::kSumsQueries ? gpu::Anchor::kSequence : gpu::Anchor::kBand},
+      context);
 }
 
 }  // namespace jax_attn::sm80

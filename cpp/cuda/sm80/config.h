@@ -8,9 +8,6 @@
 #include "gpu/features.h"
 #include "gpu/work_list.h"
 
-#ifndef TUNED  // TUNING
-#define TUNED(x)  // TUNING
-#endif  // TUNING
 namespace jax_attn::sm80 {
 
 // What a block may have on every GPU, and on the A100 and those that have more.
@@ -76,8 +73,9 @@ inline constexpr int kMaxStagedBiasHeadSize = 64;
 
 // Whether every tile of the bias begins on 16 bytes, and is of the inputs' 16-bit type.
 inline bool has_aligned_bias(const Problem& problem) {
-  return problem.bias.type == problem.element_type && problem.element_type != ElementType::kFloat32 &&
-         problem.bias.shape.columns % 8 == 0 && !problem.key_lengths;
+  return problem.bias.type == problem.element_type &&
+         problem.element_type != ElementType::kFloat32 && problem.bias.shape.columns % 8 == 0 &&
+         !problem.key_lengths;
 }
 
 template <Pass kPass, class MathT, class FeaturesT, int kHeadSizeT, int kValueSizeT = kHeadSizeT>
@@ -87,11 +85,14 @@ struct Tiles {
   static constexpr bool kStagesBias = std::is_same_v<Features, gpu::Biased>;
   using Element = typename Math::Element;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
-  static constexpr bool kSumsQueries = kPass == Pass::kAllGradients || kPass == Pass::kAllGradientsLarge;
-  static constexpr Side kSide = kSumsQueries || kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
-  static constexpr int kSharedBytes = kPass == Pass::kAllGradientsLarge ? kLargeSharedBytes : kSmallSharedBytes;
+  static constexpr bool kSumsQueries =
+      kPass == Pass::kAllGradients || kPass == Pass::kAllGradientsLarge;
+  static constexpr Side kSide =
+      kSumsQueries || kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
+  static constexpr int kSharedBytes =
+      kPass == Pass::kAllGradientsLarge ? kLargeSharedBytes : kSmallSharedBytes;
 
-  static constexpr Geometry kGeometry = TUNED(Math) geometry_of(kPass, kHeadSize * sizeof(Element), kHeadSize);
+  static constexpr Geometry kGeometry = geometry_of(kPass, kHeadSize * sizeof(Element), kHeadSize);
 
   static constexpr int kRowWarps = kGeometry.row_warps, kChannelWarps = kGeometry.channel_warps;
   static constexpr int kFragments = kGeometry.fragments, kStages = kGeometry.stages;
@@ -102,7 +103,8 @@ struct Tiles {
 
   // Streamed rows are permuted as they are loaded, so that a thread's columns come in long runs. A
   // staged bias comes through ldmatrix, in the instruction's own order.
-  using Scores = warp::Accumulator<kStreamed, kStagesBias ? 2 : lesser(8, kStreamed / warp::kQuadLanes)>;
+  using Scores =
+      warp::Accumulator<kStreamed, kStagesBias ? 2 : lesser(8, kStreamed / warp::kQuadLanes)>;
 
   JAX_ATTN_INLINE static constexpr gpu::TileShape shape() { return {kSide, kHeld, kStreamed}; }
 
@@ -136,14 +138,15 @@ void with_tiles(const Problem& problem, Visit visit) {
                               Tiles<kPass, Math, General, 256>>(problem, visit);
     } else if constexpr (kPass != Pass::kForward) {
       gpu::with_first_serving<Tiles<kPass, Math, General, 64>, Tiles<kPass, Math, General, 128>,
-                              Tiles<kPass, Math, Patterned, 192, 128>, Tiles<kPass, Math, General, 256>>(problem, visit);
-    } else {
-      gpu::with_first_serving<Tiles<kPass, Math, Patterned, 32>, Tiles<kPass, Math, Biased, 32>,
-                              Tiles<kPass, Math, Patterned, 64>, Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>,
-                              Tiles<kPass, Math, General, 64>,
-                              Tiles<kPass, Math, Patterned, 128>, Tiles<kPass, Math, General, 128>,
                               Tiles<kPass, Math, Patterned, 192, 128>,
                               Tiles<kPass, Math, General, 256>>(problem, visit);
+    } else {
+      gpu::with_first_serving<
+          Tiles<kPass, Math, Patterned, 32>, Tiles<kPass, Math, Biased, 32>,
+          Tiles<kPass, Math, Patterned, 64>, Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>,
+          Tiles<kPass, Math, General, 64>, Tiles<kPass, Math, Patterned, 128>,
+          Tiles<kPass, Math, General, 128>, Tiles<kPass, Math, Patterned, 192, 128>,
+          Tiles<kPass, Math, General, 256>>(problem, visit);
     }
   });
 }
@@ -160,9 +163,12 @@ void with_tiles_for_all_gradients(const Problem& problem, int shared_bytes, Visi
         if (serves) visit(candidate);
         return serves;
       };
-      visit_if_it_serves(Tiles<kPass, Math, Patterned, 32>{}) || visit_if_it_serves(Tiles<kPass, Math, Biased, 32>{}) ||
-          visit_if_it_serves(Tiles<kPass, Math, Patterned, 64>{}) || visit_if_it_serves(Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>{}) ||
-          visit_if_it_serves(Tiles<Pass::kAllGradientsLarge, Math, Patterned, 128>{}) || visit_if_it_serves(Tiles<kPass, Math, Patterned, 128>{});
+      visit_if_it_serves(Tiles<kPass, Math, Patterned, 32>{}) ||
+          visit_if_it_serves(Tiles<kPass, Math, Biased, 32>{}) ||
+          visit_if_it_serves(Tiles<kPass, Math, Patterned, 64>{}) ||
+          visit_if_it_serves(Tiles<kPass, Math, Biased, kMaxStagedBiasHeadSize>{}) ||
+          visit_if_it_serves(Tiles<Pass::kAllGradientsLarge, Math, Patterned, 128>{}) ||
+          visit_if_it_serves(Tiles<kPass, Math, Patterned, 128>{});
     }
   });
 }

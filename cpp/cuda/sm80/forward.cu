@@ -48,7 +48,9 @@ class ForwardBlock {
     if (plan_.steps > 0) attend();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      warp::ForwardResult<Element>(params_.problem, params_.buffers, plan_, rows_.first(i), softmax_[i]).store_output(out_[i]);
+      warp::ForwardResult<Element>(params_.problem, params_.buffers, plan_, rows_.first(i),
+                                   softmax_[i])
+          .store_output(out_[i]);
     }
   }
 
@@ -58,11 +60,14 @@ class ForwardBlock {
     const ForwardBuffers& buffers = params_.buffers;
     const Sequence& sequence = plan_.sequence;
     const int key_head = problem.key_head(plan_.head);
-    const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence, Side::kQueries, plan_.head);
+    const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence,
+                                             Side::kQueries, plan_.head);
     start_held_load<Tiles::kThreads>(shared_.query, queries, plan_.first_row);
 
-    const FeedOf<decltype(shared_.key), Tiles::kThreads> keys(input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head));
-    const FeedOf<decltype(shared_.value), Tiles::kThreads> values(input_rows<Element>(buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
+    const FeedOf<decltype(shared_.key), Tiles::kThreads> keys(
+        input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head));
+    const FeedOf<decltype(shared_.value), Tiles::kThreads> values(input_rows<Element>(
+        buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
     const auto bias = bias_feed<Tiles>(problem, plan_, plan_.head);
     for_each_step<Tiles>(
         params_.work, plan_, plan_.head,
@@ -102,16 +107,19 @@ class ForwardBlock {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       softmax_[i].absorb(scores[i], weights[i], out_[i]);
-      if (Features::has(problem, gpu::kDropout)) weights[i].keep_only(rows_.tile(i, plan_.head, step).template kept<Features>());
+      if (Features::has(problem, gpu::kDropout))
+        weights[i].keep_only(rows_.tile(i, plan_.head, step).template kept<Features>());
     }
     add_weighted_rows<Math>(out_, weights, shared_.value[stage]);
   }
 
-  JAX_ATTN_DEVICE void prepare(Scores (&scores)[kFragments], gpu::Step step, bool hides, bool is_first) {
+  JAX_ATTN_DEVICE void prepare(Scores (&scores)[kFragments], gpu::Step step, bool hides,
+                               bool is_first) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       if (hides) {
-        const warp::ElementBits visible = rows_.tile(i, plan_.head, step).template visible<Features>(step.partial);
+        const warp::ElementBits visible =
+            rows_.tile(i, plan_.head, step).template visible<Features>(step.partial);
         warp::hide_scores<Features>(params_.problem, scores[i], visible, raw_scale_);
       }
       if (is_first) softmax_[i].start_at(scores[i]);
@@ -135,7 +143,8 @@ __global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
 }
 
 bool stages_bias(const Problem& problem) {
-  return Tiles<Pass::kForward, Arithmetic<BFloat16>, gpu::Biased, kMaxStagedBiasHeadSize>::serves(problem);
+  return Tiles<Pass::kForward, Arithmetic<BFloat16>, gpu::Biased, kMaxStagedBiasHeadSize>::serves(
+      problem);
 }
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {

@@ -3,6 +3,7 @@
 
 namespace jax_attn::sm80 {
 
-template void backward<Side::kKeys>(const Problem&, const BackwardBuffers&, cuda::StatisticsArrays, cuda::LaunchContext);
+template void backward<Side::kKeys>(const Problem&, const BackwardBuffers&, cuda::StatisticsArrays,
+                                    cuda::LaunchContext);
 
 }  // namespace jax_attn::sm80

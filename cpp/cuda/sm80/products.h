@@ -20,7 +20,8 @@ struct Factor {
     for (int i = 0; i < 4; ++i) {
       high[i] = std::is_same_v<typename Math::Element, float> ? ptx::round_to_tf32(raw[i]) : raw[i];
       if constexpr (Math::kSplit) {
-        low[i] = ptx::round_to_tf32(ptx::bits_of(ptx::float_from(raw[i]) - ptx::float_from(high[i])));
+        low[i] =
+            ptx::round_to_tf32(ptx::bits_of(ptx::float_from(raw[i]) - ptx::float_from(high[i])));
       }
     }
   }
@@ -45,8 +46,10 @@ JAX_ATTN_DEVICE Term term(const Factor<Math>& factor, int index) {
 
 // Adds one 16 x 8 product to two of a thread's columns.
 template <class Math, class Sums>
-JAX_ATTN_DEVICE void multiply_add(Sums& sums, int left, int right, const Factor<Math>& a, Term b0, Term b1) {
-  float* const targets[] = {&sums.at(0, left), &sums.at(0, right), &sums.at(1, left), &sums.at(1, right)};
+JAX_ATTN_DEVICE void multiply_add(Sums& sums, int left, int right, const Factor<Math>& a, Term b0,
+                                  Term b1) {
+  float* const targets[] = {&sums.at(0, left), &sums.at(0, right), &sums.at(1, left),
+                            &sums.at(1, right)};
   float d[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) d[i] = Math::kSplit ? 0.0f : *targets[i];
@@ -107,7 +110,8 @@ JAX_ATTN_DEVICE void add_paired_rows(Sums (&sums)[kFragments], const Factor<Math
   }
 }
 
-// Adds the 8 rows from `depth`. A thread's two terms of the sum are the rows that it has weights for.
+// Adds the 8 rows from `depth`. A thread's two terms of the sum are the rows that it has weights
+// for.
 template <class Math, class Sums, int kFragments, class Tile>
 JAX_ATTN_DEVICE void add_float_rows(Sums (&sums)[kFragments], const Factor<Math> (&a)[kFragments],
                                     const Tile& tile, int first_chunk, int depth) {
@@ -132,8 +136,9 @@ JAX_ATTN_DEVICE void add_float_rows(Sums (&sums)[kFragments], const Factor<Math>
 
 // sums += weights * (the channels of `tile` from `first_channel`, which begins a panel)
 template <class Math, class Sums, int kFragments, class Weights, class Tile>
-JAX_ATTN_DEVICE void add_weighted_rows(Sums (&sums)[kFragments], const Weights (&weights)[kFragments],
-                                       const Tile& tile, int first_channel = 0) {
+JAX_ATTN_DEVICE void add_weighted_rows(Sums (&sums)[kFragments],
+                                       const Weights (&weights)[kFragments], const Tile& tile,
+                                       int first_channel = 0) {
   const int first_chunk = first_channel / warp::kChunkElements<typename Math::Element>;
 #pragma unroll
   for (int step = 0; step < Weights::kSteps; ++step) {

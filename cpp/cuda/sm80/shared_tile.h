@@ -79,8 +79,10 @@ class alignas(128) SharedTile {
 #pragma unroll
         for (int chunks = 0; chunks < kChunks; chunks += kChunksAtOnce) {
           const int column = (own.chunk + chunks) * kChunkElements;
-          const bool exists = kRagged ? has_row && source.columns.contains(column) : column < source.columns.end;
-          ptx::copy_async<kChunkBytes>(target.at(rows, chunks), first + chunks * kChunkElements, exists);
+          const bool exists =
+              kRagged ? has_row && source.columns.contains(column) : column < source.columns.end;
+          ptx::copy_async<kChunkBytes>(target.at(rows, chunks), first + chunks * kChunkElements,
+                                       exists);
         }
       }
     }
@@ -90,13 +92,15 @@ class alignas(128) SharedTile {
     struct Share {
       JAX_ATTN_DEVICE explicit Share(uint32_t thread)
           : row(thread / kPanelChunks % kRowsAtOnce),
-            chunk(thread % kThreads / (kPanelChunks * kRowsAtOnce) * kPanelChunks + thread % kPanelChunks) {}
+            chunk(thread % kThreads / (kPanelChunks * kRowsAtOnce) * kPanelChunks +
+                  thread % kPanelChunks) {}
 
       uint32_t row;
       uint32_t chunk;
     };
 
-    warp::GlobalRows<const Element> source_;  // with that chunk for its corner, and the tile's bounds
+    warp::GlobalRows<const Element>
+        source_;  // with that chunk for its corner, and the tile's bounds
   };
 
  private:

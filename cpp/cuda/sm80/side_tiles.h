@@ -14,8 +14,9 @@ struct SideRows {
   JAX_ATTN_DEVICE static SideRows of(const Problem& problem, const BackwardBuffers& buffers,
                                      const Sequence& sequence, Side side, int query_head) {
     if (side == Side::kQueries) {
-      return {input_rows<Element>(buffers.query, problem.query_layout(), sequence, side, query_head),
-              input_rows<Element>(buffers.d_out, problem.out_layout(), sequence, side, query_head)};
+      return {
+          input_rows<Element>(buffers.query, problem.query_layout(), sequence, side, query_head),
+          input_rows<Element>(buffers.d_out, problem.out_layout(), sequence, side, query_head)};
     }
     const int head = problem.key_head(query_head);
     return {input_rows<Element>(buffers.key, problem.key_layout(), sequence, side, head),
@@ -30,7 +31,8 @@ struct SideTiles {
 
   template <int kThreads>
   struct Feed {
-    JAX_ATTN_DEVICE explicit Feed(const SideRows<Element>& rows) : for_scores(rows.for_scores), for_weights(rows.for_weights) {}
+    JAX_ATTN_DEVICE explicit Feed(const SideRows<Element>& rows)
+        : for_scores(rows.for_scores), for_weights(rows.for_weights) {}
 
     template <bool kRagged>
     JAX_ATTN_DEVICE void start(SideTiles& tiles, int first_row, int first_channel = 0) const {

@@ -16,24 +16,30 @@ class StagedBias {
   static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
 
  public:
-  using Tile = SharedTile<Element, kHoldsKeys ? Tiles::kStreamed : Tiles::kHeld, kHoldsKeys ? Tiles::kHeld : Tiles::kStreamed>;
+  using Tile = SharedTile<Element, kHoldsKeys ? Tiles::kStreamed : Tiles::kHeld,
+                          kHoldsKeys ? Tiles::kHeld : Tiles::kStreamed>;
 
   // Of one head, for one held tile.
   class Feed {
    public:
-    JAX_ATTN_DEVICE Feed(const Problem& problem, const gpu::Plan& plan, int head) : feed_(source(problem, plan, head)) {}
+    JAX_ATTN_DEVICE Feed(const Problem& problem, const gpu::Plan& plan, int head)
+        : feed_(source(problem, plan, head)) {}
 
     template <bool kRagged>
     JAX_ATTN_DEVICE void start(StagedBias& stage, gpu::Step step) const {
-      feed_.template start<kRagged>(stage.tile_, kHoldsKeys ? step.first : 0, kHoldsKeys ? 0 : step.first);
+      feed_.template start<kRagged>(stage.tile_, kHoldsKeys ? step.first : 0,
+                                    kHoldsKeys ? 0 : step.first);
     }
 
    private:
-    JAX_ATTN_DEVICE static warp::GlobalRows<const Element> source(const Problem& problem, const gpu::Plan& plan, int head) {
+    JAX_ATTN_DEVICE static warp::GlobalRows<const Element> source(const Problem& problem,
+                                                                  const gpu::Plan& plan, int head) {
       const Broadcast& shape = problem.bias.shape;
-      const warp::GlobalRows<const Element> plane{
-          static_cast<const Element*>(problem.bias.data) + shape.plane_offset(plan.sequence.batch, head),
-          shape.row_stride(), plan.sequence.visibility.live_rows(), {0, problem.keys}};
+      const warp::GlobalRows<const Element> plane{static_cast<const Element*>(problem.bias.data) +
+                                                      shape.plane_offset(plan.sequence.batch, head),
+                                                  shape.row_stride(),
+                                                  plan.sequence.visibility.live_rows(),
+                                                  {0, problem.keys}};
       return kHoldsKeys ? plane.from(0, plan.first_row) : plane.from(plan.first_row);
     }
 
@@ -50,10 +56,13 @@ class StagedBias {
         const auto own = tile_.cursor(lane / 16 * 8 + lane % 8, first_row / 8 + lane / 8 % 2);
         ptx::load_matrices_transposed(bias.registers[step], own.at(16 * step, 0));
       } else {
-        ptx::load_matrices(bias.registers[step], tile_.cursor(first_row + lane % 16, lane / 16).at(0, 2 * step));
+        ptx::load_matrices(bias.registers[step],
+                           tile_.cursor(first_row + lane % 16, lane / 16).at(0, 2 * step));
       }
     }
-    scores.for_each([&](float& score, int row, int column) { score = ptx::fma(score, scale, bias.at(row, column)); });
+    scores.for_each([&](float& score, int row, int column) {
+      score = ptx::fma(score, scale, bias.at(row, column));
+    });
   }
 
  private:

@@ -7,11 +7,13 @@ namespace {
 
 // A block that takes a whole group of heads sums dK and dV in its registers and writes them once.
 // That may leave too few items to fill the device, and then the group is split.
-int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const cuda::Device& device) {
+int choose_heads_per_item(const Problem& problem, gpu::TileShape shape,
+                          const cuda::Device& device) {
   constexpr int kStepsToStore = 3, kStepsToAdd = 8;  // what an item costs besides its steps
   const Visibility keys = problem.static_visibility().transposed();
   const auto steps_at = [&](int key) {
-    return ceil_div<int64_t>(keys.seen_by_any(Interval::of_size(key, shape.held)).size(), shape.streamed);
+    return ceil_div<int64_t>(keys.seen_by_any(Interval::of_size(key, shape.held)).size(),
+                             shape.streamed);
   };
   const int64_t typical = steps_at(keys.rows / 2);
   const int64_t longest = greater(typical, greater(steps_at(0), steps_at(keys.rows - 1)));
@@ -27,7 +29,7 @@ int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const cu
   for (int heads = group / 2; heads > 0; --heads) {
     if (group % heads == 0 && duration(heads) < duration(best)) best = heads;
   }
-  return lesser(group, cuda::knob("HEADS", best));
+  return best;
 }
 
 template <class Element>
@@ -46,9 +48,10 @@ void launch(BackwardCall call) {
   int* const claimed = call.launch_prologue<Element, Tiles>(scratch);
 
   const int64_t sum_floats = problem.key_layout().size() + problem.value_layout().size();
-  const int heads_per_item = call.context.workspace.has_room_for<float>(sum_floats)
-                                 ? choose_heads_per_item(problem, shape_of<Tiles>(), call.context.device)
-                                 : problem.group_size();
+  const int heads_per_item =
+      call.context.workspace.has_room_for<float>(sum_floats)
+          ? choose_heads_per_item(problem, shape_of<Tiles>(), call.context.device)
+          : problem.group_size();
   if (heads_per_item < problem.group_size()) {
     scratch.key_gradient = call.context.workspace.take<float>(sum_floats);
     scratch.value_gradient = scratch.key_gradient + problem.key_layout().size();
@@ -56,11 +59,14 @@ void launch(BackwardCall call) {
   }
   call.launch_main<Element, Tiles>(scratch, {call.plan_work<Tiles>(heads_per_item), claimed});
 
-  call.launch_pass<Tiles>("the kernel that finishes dQ", query_gradient_kernel<Element, ScratchFor<Tiles>>,
-                          scratch, sizeof(SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>));
+  call.launch_pass<Tiles>("the kernel that finishes dQ",
+                          query_gradient_kernel<Element, ScratchFor<Tiles>>, scratch,
+                          sizeof(SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>));
   if (scratch.key_gradient) {
-    launch_rounding<Element>(scratch.key_gradient, call.buffers.d_key, problem.key_layout(), stream);
-    launch_rounding<Element>(scratch.value_gradient, call.buffers.d_value, problem.value_layout(), stream);
+    launch_rounding<Element>(scratch.key_gradient, call.buffers.d_key, problem.key_layout(),
+                             stream);
+    launch_rounding<Element>(scratch.value_gradient, call.buffers.d_value, problem.value_layout(),
+                             stream);
   }
 }
 
@@ -73,9 +79,11 @@ void backward(const Problem& problem, const BackwardBuffers& buffers,
   using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
   with_narrow_element(problem, [&]<class Element>(Element) {
     gpu::with_first_serving<
-        Kernel<Backward64>, Kernel<Backward64Lean, Patterned>, Kernel<Backward64Lean, Dropping>, Kernel<Backward64Lean, General>,
-        Kernel<Backward128>, Kernel<Backward128, Patterned>, Kernel<Backward128, Capped>, Kernel<Backward128Lean, Dropping>, Kernel<Backward128Lean, General>,
-        Kernel<Backward192>, Kernel<Backward256>, Kernel<Backward256, Capped>, Kernel<Backward256, General>>(
+        Kernel<Backward64>, Kernel<Backward64Lean, Patterned>, Kernel<Backward64Lean, Dropping>,
+        Kernel<Backward64Lean, General>, Kernel<Backward128>, Kernel<Backward128, Patterned>,
+        Kernel<Backward128, Capped>, Kernel<Backward128Lean, Dropping>,
+        Kernel<Backward128Lean, General>, Kernel<Backward192>, Kernel<Backward256>,
+        Kernel<Backward256, Capped>, Kernel<Backward256, General>>(
         problem, [&]<class Tiles>(Tiles) { launch<Element, Tiles>(call); });
   });
 }

@@ -89,7 +89,8 @@ struct BackwardStorage {
   Streamed streamed[Tiles::kStages];
   OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
   OnlyIf<BackwardShape<Tiles>::kSharedRows, ScoreTile[Exchange::kBuffers]> weights;
-  OnlyIf<Tiles::kSide == Side::kKeys, typename ScratchFor<Tiles>::Statistics[Tiles::kStages]> statistics;
+  OnlyIf<Tiles::kSide == Side::kKeys, typename ScratchFor<Tiles>::Statistics[Tiles::kStages]>
+      statistics;
   BackwardStep steps[Tiles::kStages];
 
   Pipeline<Tiles::kHeldStages> held_pipeline;

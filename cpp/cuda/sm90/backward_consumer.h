@@ -21,7 +21,8 @@ class BackwardConsumer {
     uint32_t held_item = 0;
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
-      Operations operations(params_, shared_, plan, consumer_, shared_.held_pipeline.stage(held_item));
+      Operations operations(params_, shared_, plan, consumer_,
+                            shared_.held_pipeline.stage(held_item));
       step_ = ptx::uniform(step_);  // which ptxas loses sight of in the stores' branches
       const uint32_t end = step_ + ptx::uniform(plan.steps);
       if (step_ != end) {
@@ -191,7 +192,8 @@ class BackwardConsumer {
     Scores first_scores, first_d_weights;
     const Contents first = operations.start_scores(step_, first_scores);
     operations.start_weight_gradient(step_, first_d_weights);
-    operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights, d_scores);
+    operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights,
+                                     d_scores);
 #pragma unroll 1
     while (step_ + 1 != end) {
       Scores scores, d_weights;

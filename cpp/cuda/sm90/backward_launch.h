@@ -31,7 +31,8 @@ struct BackwardCall {
     const int tiles = cuda::checked_work_count(all_heads() * scratch.slots);
     scratch.statistics = context.workspace.take<typename ScratchFor<Tiles>::Statistics>(tiles);
     if constexpr (!Tiles::kOneSided) {
-      scratch.query_gradient = context.workspace.take<typename ScratchFor<Tiles>::GradientTile>(tiles);
+      scratch.query_gradient =
+          context.workspace.take<typename ScratchFor<Tiles>::GradientTile>(tiles);
     }
     return scratch;
   }
@@ -50,7 +51,8 @@ struct BackwardCall {
   void launch_pass(const char* name, void (*kernel)(Params), const ScratchFor<Tiles>& scratch,
                    int shared_bytes, int* claimed = nullptr) const {
     const int slots = query_slots<Tiles>().count();
-    cuda::launch(name, kernel, {cuda::checked_work_count(all_heads() * slots), kPassThreads, shared_bytes},
+    cuda::launch(name, kernel,
+                 {cuda::checked_work_count(all_heads() * slots), kPassThreads, shared_bytes},
                  context.stream, Params{problem, buffers, scratch, statistics, claimed, slots});
   }
 
@@ -63,9 +65,10 @@ struct BackwardCall {
                                        .work = work,
                                        .scratch = scratch,
                                        .statistics = statistics};
-    cuda::launch("the sm90 backward kernel", backward_kernel<Element, Tiles>,
-                 persistent_grid<BackwardRoles, BackwardStorage<Element, Tiles>>(work, context.device),
-                 context.stream, params);
+    cuda::launch(
+        "the sm90 backward kernel", backward_kernel<Element, Tiles>,
+        persistent_grid<BackwardRoles, BackwardStorage<Element, Tiles>>(work, context.device),
+        context.stream, params);
   }
 
   // The sums of dQ stream through L2 with the queries, where a kernel has them.
@@ -74,7 +77,8 @@ struct BackwardCall {
     const int token_bytes = (Tiles::kHeadSize + Tiles::kValueSize) * kElementBytes +
                             (Tiles::kOneSided ? 0 : Tiles::kHeadSize * int{sizeof(float)});
     const auto anchor = Tiles::kSide == Side::kKeys ? gpu::Anchor::kSequence : gpu::Anchor::kBand;
-    return cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes, heads_per_item, anchor}, context);
+    return cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes, heads_per_item, anchor},
+                           context);
   }
 
   int64_t all_heads() const { return int64_t{problem.batch} * problem.query_heads; }

@@ -43,7 +43,8 @@ class BackwardOperations {
         consumer_(consumer),
         held_(shared.held[held_stage]),
         scale_(plan.scale) {
-    const Interval rows = Interval::of_size(plan.first_row + Shape::first_row(consumer), kWarpgroupRows);
+    const Interval rows =
+        Interval::of_size(plan.first_row + Shape::first_row(consumer), kWarpgroupRows);
     const Interval seen = plan.sequence.with_rows(Tiles::kSide).seen_by_all(rows);
     unmasked_ = {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
     d_held_.clear();
@@ -54,7 +55,8 @@ class BackwardOperations {
   JAX_ATTN_DEVICE void load_row_values() {
     const ScoreTile tile = tile_at(plan_.head, 0);
     if constexpr (!kHoldsKeys) {
-      row_statistics_ = {warp::PerRow::read(params_.statistics.normaliser, tile), warp::PerRow::read(params_.statistics.delta, tile)};
+      row_statistics_ = {warp::PerRow::read(params_.statistics.normaliser, tile),
+                         warp::PerRow::read(params_.statistics.delta, tile)};
     } else if (Features::has(params_.problem, gpu::kDropout)) {
       key_words_ = tile.load_rows(params_.problem.dropout_words(plan_.sequence, 0, Side::kKeys));
     }
@@ -63,7 +65,8 @@ class BackwardOperations {
   JAX_ATTN_DEVICE Contents start_scores(uint32_t step, Scores& scores) const {
     shared_.pipeline.wait(step);
     Contents contents{ptx::load_shared(&shared_.steps[stage(step)]), {}};
-    if constexpr (kStagesWords) contents.words = per_column(step, Statistics::kWord).template load<Scores>();
+    if constexpr (kStagesWords)
+      contents.words = per_column(step, Statistics::kWord).template load<Scores>();
     start_product<Into::kOverwrite, Tiles::kHeadSize>(
         scores, held_.for_scores.rows(Shape::first_row(consumer_)),
         streamed(step).for_scores.rows(Shape::first_score_column(consumer_)));
@@ -77,8 +80,10 @@ class BackwardOperations {
   }
 
   // Finishes both of those products, and derives P and dS from them.
-  JAX_ATTN_DEVICE void differentiate_softmax(uint32_t step, const Contents& contents, Scores& scores, Scores& d_weights,
-                                             RoundedScores& weights, RoundedScores& d_scores) const {
+  JAX_ATTN_DEVICE void differentiate_softmax(uint32_t step, const Contents& contents,
+                                             Scores& scores, Scores& d_weights,
+                                             RoundedScores& weights,
+                                             RoundedScores& d_scores) const {
     softmax<1, 0>(step, contents, scores, d_weights).differentiate(scores, d_weights);
     if constexpr (kHoldsKeys) weights.round_from(scores);
     d_scores.round_from(d_weights);
@@ -86,17 +91,24 @@ class BackwardOperations {
 
   // Its two halves may be taken apart. The numbers are of the products that follow each of its own.
   template <int kAfterScores, int kAfterWeightGradient>
-  JAX_ATTN_DEVICE auto softmax(uint32_t step, const Contents& contents, Scores& scores, Scores& d_weights) const {
-    const int first_column = ptx::uniform(contents.step.place.first) + Shape::first_score_column(consumer_);
+  JAX_ATTN_DEVICE auto softmax(uint32_t step, const Contents& contents, Scores& scores,
+                               Scores& d_weights) const {
+    const int first_column =
+        ptx::uniform(contents.step.place.first) + Shape::first_score_column(consumer_);
     const ScoreTile tile = tile_at(contents.step.head, first_column);
     const warp::ElementBits kept = kept_by_dropout(contents, tile);
     const bool is_partial = kMayHaveMap<Tiles> && ptx::uniform(contents.step.place.partial);
-    const bool hides = is_partial || !unmasked_.contains(Interval::of_size(first_column, Shape::kScoreColumns));
-    RunningProducts<kAfterScores, kAfterWeightGradient> products{scores, d_weights, tile, hides, {}};
+    const bool hides =
+        is_partial || !unmasked_.contains(Interval::of_size(first_column, Shape::kScoreColumns));
+    RunningProducts<kAfterScores, kAfterWeightGradient> products{
+        scores, d_weights, tile, hides, {}};
     if (kMayHaveMap<Tiles> && hides) products.visible = tile.template visible<Features>(is_partial);
 
-    const auto add_bias = [tile, this](Scores& own, float factor) { warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse); };
-    return warp::softmax_gradient<Features, Scores>(params_.problem, scale_, kept, statistics(step), add_bias, products);
+    const auto add_bias = [tile, this](Scores& own, float factor) {
+      warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
+    };
+    return warp::softmax_gradient<Features, Scores>(params_.problem, scale_, kept, statistics(step),
+                                                    add_bias, products);
   }
 
   // Writes this warpgroup's part of a tile that both multiply with.
@@ -154,7 +166,8 @@ class BackwardOperations {
       d_held_.scale(scale_);
       const int head = problem.key_head(plan_.head);
       if (!Tiles::kOneSided && params_.scratch.key_gradient) {
-        add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head), d_value_);
+        add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head),
+            d_value_);
         add(own_rows<float>(params_.scratch.key_gradient, problem.key_layout(), head), d_held_);
       } else {
         store(own_rows<Element>(buffers.d_value, problem.value_layout(), head), d_value_);
@@ -180,7 +193,9 @@ class BackwardOperations {
     warp::ElementBits visible;  // worked out beforehand where that takes loads
 
     JAX_ATTN_DEVICE void finish_scores() const { finish_products<kAfterScores>(scores); }
-    JAX_ATTN_DEVICE void finish_weight_gradient() const { finish_products<kAfterWeightGradient>(d_weights); }
+    JAX_ATTN_DEVICE void finish_weight_gradient() const {
+      finish_products<kAfterWeightGradient>(d_weights);
+    }
 
     template <class... Results>
     JAX_ATTN_DEVICE void hide(Results&... results) const {
@@ -189,7 +204,9 @@ class BackwardOperations {
   };
 
   JAX_ATTN_DEVICE static int stage(uint32_t step) { return Pipeline<Tiles::kStages>::stage(step); }
-  JAX_ATTN_DEVICE const auto& streamed(uint32_t step) const { return shared_.streamed[stage(step)]; }
+  JAX_ATTN_DEVICE const auto& streamed(uint32_t step) const {
+    return shared_.streamed[stage(step)];
+  }
 
   // Of this warp.
   JAX_ATTN_DEVICE int first_row() const {
@@ -203,7 +220,8 @@ class BackwardOperations {
   template <class T>
   JAX_ATTN_DEVICE warp::GlobalRows<T> own_rows(void* data, Layout layout, int head) const {
     const Sequence& sequence = plan_.sequence;
-    return warp::GlobalRows<T>::of(data, layout, sequence.batch, head, sequence.extent(Tiles::kSide))
+    return warp::GlobalRows<T>::of(data, layout, sequence.batch, head,
+                                   sequence.extent(Tiles::kSide))
         .from(first_row(), Shape::first_channel(consumer_));
   }
 
@@ -213,18 +231,21 @@ class BackwardOperations {
 
   JAX_ATTN_DEVICE auto statistics(uint32_t step) const {
     if constexpr (kHoldsKeys) {
-      return warp::QueryStatistics<warp::PerColumn>{per_column(step, Statistics::kNormaliser), per_column(step, Statistics::kDelta)};
+      return warp::QueryStatistics<warp::PerColumn>{per_column(step, Statistics::kNormaliser),
+                                                    per_column(step, Statistics::kDelta)};
     } else {
       return row_statistics_;
     }
   }
 
-  JAX_ATTN_DEVICE warp::ElementBits kept_by_dropout(const Contents& contents, const ScoreTile& tile) const {
+  JAX_ATTN_DEVICE warp::ElementBits kept_by_dropout(const Contents& contents,
+                                                    const ScoreTile& tile) const {
     if constexpr (kStagesWords) {
       if (!Features::has(params_.problem, gpu::kDropout)) return {};
       uint32_t words[Scores::kThreadColumns];
 #pragma unroll
-      for (int column = 0; column < Scores::kThreadColumns; ++column) words[column] = ptx::bits_of(contents.words.own[column]);
+      for (int column = 0; column < Scores::kThreadColumns; ++column)
+        words[column] = ptx::bits_of(contents.words.own[column]);
       warp::ElementBits kept = tile.kept_by_dropout(key_words_, words);
       ptx::pin(kept.rows[0]), ptx::pin(kept.rows[1]);
       return kept;

@@ -41,9 +41,38 @@ struct PassTile {
     head = ptx::block_index() % problem.query_heads;
     first_query = tile.rows.begin;
     live = first_query < sequence.visibility.rows;
-    index = params.scratch.first_index(problem, sequence, tile.place.sequence, head) + tile.place.tile;
+    index =
+        params.scratch.first_index(problem, sequence, tile.place.sequence, head) + tile.place.tile;
+  }
+
+  // The sums of what a ragged tile has before the first query are neither cleared nor read.
+  template <class Part>
+  JAX_ATTN_DEVICE bool needs(int vector) const {
+    return first_query + Part::first_query(warpgroup_index()) +
+               (vector + 1) * Part::kVectorQueries >
+           0;
   }
 };
+
+template <class Scratch, class Visit>
+JAX_ATTN_DEVICE void for_each_part(Visit visit) {
+  visit(QueryGradientPart<Scratch::kTile, Scratch::kChannels, 0>{});
+  if constexpr (kQueryGradientParts<Scratch::kChannels> == 2) {
+    visit(QueryGradientPart<Scratch::kTile, Scratch::kChannels, 1>{});
+  }
+}
+
+template <class Scratch>
+JAX_ATTN_DEVICE void clear_query_gradient(const Scratch& scratch, const PassTile& tile) {
+  auto& run = scratch.query_gradient[tile.index].runs[warp::index()];
+  for_each_part<Scratch>([&]<class Part>(Part) {
+#pragma unroll
+    for (int vector = 0; vector < Part::kVectors; ++vector) {
+      if (!tile.needs<Part>(vector)) continue;
+      ptx::store_global(&run.vectors[Part::kFirstVector + vector][warp::lane()], float4{});
+    }
+  });
+}
 
 // Gathers each query's statistics, and clears the sums of dQ and the count of claimed work.
 template <class Element, class Scratch, int kValueSize>
@@ -70,21 +99,19 @@ __global__ void __launch_bounds__(kPassThreads)
   for (int round = 0; round < kRounds; ++round) {
     const int query = tile.first_query + round * kRowsAtOnce + thread / kRowLanes;
     if (!tile.live || query < 0 || column >= problem.value_head_size) continue;
-    const int64_t offset = problem.out_layout().offset(tile.sequence.batch, extent.begin + query, tile.head) + column;
+    const int64_t offset =
+        problem.out_layout().offset(tile.sequence.batch, extent.begin + query, tile.head) + column;
     out[round] = warp::load_chunk<Element>(buffers.out, offset);
     d_out[round] = warp::load_chunk<Element>(buffers.d_out, offset);
   }
 
   const int own_row = lane * kRowsAtOnce + thread / kRowLanes;
   const int64_t row = problem.row_offset(tile.sequence, tile.head) + tile.first_query + own_row;
-  const bool has_row = lane < kRounds && Interval{0, extent.size()}.contains(tile.first_query + own_row);
+  const bool has_row =
+      lane < kRounds && Interval{0, extent.size()}.contains(tile.first_query + own_row);
   RowStatistics statistics = has_row ? RowStatistics::before_dot(buffers, row) : RowStatistics{};
 
-  if (tile.live && params.scratch.query_gradient) {
-    auto* const sums = reinterpret_cast<float4*>(params.scratch.query_gradient + tile.index);
-#pragma unroll
-    for (int i = 0; i < kQueries * Scratch::kChannels / 4; i += kPassThreads) ptx::store_global(sums + i + thread, float4{});
-  }
+  if (tile.live && params.scratch.query_gradient) clear_query_gradient(params.scratch, tile);
 
   float own_dot = 0.0f;
 #pragma unroll
@@ -110,13 +137,15 @@ __global__ void __launch_bounds__(kPassThreads)
 }
 
 template <class Element, class Part, class WarpRun, class Staging>
-JAX_ATTN_DEVICE void stage_query_gradient(const WarpRun& run, float scale, Staging& staging) {
+JAX_ATTN_DEVICE void stage_query_gradient(const PassTile& tile, const WarpRun& run, float scale,
+                                          Staging& staging) {
   Part part;
 #pragma unroll
-  for (int i = 0; i < part.sums.kSize; i += 4) {
-    const float4 vector = ptx::load_global(&run.vectors[Part::kFirstVector + i / 4][warp::lane()]);
-    part.sums.values[i] = vector.x, part.sums.values[i + 1] = vector.y;
-    part.sums.values[i + 2] = vector.z, part.sums.values[i + 3] = vector.w;
+  for (int vector = 0; vector < Part::kVectors; ++vector) {
+    const float4* const source = &run.vectors[Part::kFirstVector + vector][warp::lane()];
+    const float4 sums = tile.needs<Part>(vector) ? ptx::load_global(source) : float4{};
+    float* const values = part.sums.values + 4 * vector;
+    values[0] = sums.x, values[1] = sums.y, values[2] = sums.z, values[3] = sums.w;
   }
   part.sums.scale(scale);
   Operand<Element, Part::kQueries> rounded;
@@ -137,17 +166,16 @@ __global__ void __launch_bounds__(kPassThreads)
   if (tile.live) {
     const auto& run = params.scratch.query_gradient[tile.index].runs[warp::index()];
     const float scale = problem.query_gradient_scale();
-    stage_query_gradient<Element, QueryGradientPart<kQueries, kHeadSize, 0>>(run, scale, staging);
-    if constexpr (kQueryGradientParts<kHeadSize> == 2) {
-      stage_query_gradient<Element, QueryGradientPart<kQueries, kHeadSize, 1>>(run, scale, staging);
-    }
+    for_each_part<Scratch>(
+        [&]<class Part>(Part) { stage_query_gradient<Element, Part>(tile, run, scale, staging); });
     ptx::sync_block();
   }
 
   constexpr int kRowChunks = kHeadSize / kChunkColumns;
-  const auto target = warp::GlobalRows<Element>::of(params.buffers.d_query, problem.query_layout(),
-                                                    tile.sequence.batch, tile.head, tile.sequence.queries)
-                          .from(tile.first_query);
+  const auto target =
+      warp::GlobalRows<Element>::of(params.buffers.d_query, problem.query_layout(),
+                                    tile.sequence.batch, tile.head, tile.sequence.queries)
+          .from(tile.first_query);
 #pragma unroll
   for (int first = 0; first < kQueries * kRowChunks; first += kPassThreads) {
     const uint32_t chunk = first + ptx::thread_index();

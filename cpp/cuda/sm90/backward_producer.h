@@ -26,7 +26,8 @@ class BackwardProducer {
   // The first streamed tiles go ahead of the held ones, because their stage is free a step earlier.
   JAX_ATTN_DEVICE void feed(const gpu::Plan& plan) {
     if (plan.steps == 0) return;
-    if constexpr (Tiles::kHeldStages == 1) shared_.held[0].prefetch(params_.held, held_corner(plan));
+    if constexpr (Tiles::kHeldStages == 1)
+      shared_.held[0].prefetch(params_.held, held_corner(plan));
     const gpu::WorkList& list = params_.work.list;
     const uint32_t first_item = item_;
 #pragma unroll 1
@@ -60,15 +61,18 @@ class BackwardProducer {
   }
 
   JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step, int tile) {
-    constexpr int kStatisticsBytes = kHoldsKeys ? sizeof(typename ScratchFor<Tiles>::Statistics) : 0;
-    const int index =
-        kHoldsKeys ? params_.scratch.first_index(params_.problem, plan.sequence, plan.place.sequence, head) + tile : 0;
+    constexpr int kStatisticsBytes =
+        kHoldsKeys ? sizeof(typename ScratchFor<Tiles>::Statistics) : 0;
+    const int index = kHoldsKeys ? params_.scratch.first_index(params_.problem, plan.sequence,
+                                                               plan.place.sequence, head) +
+                                       tile
+                                 : 0;
     const Corner source = corner(plan, other(Tiles::kSide), head, step.first);
     const int stage = shared_.pipeline.stage(item_);
     shared_.pipeline.acquire(item_);
     shared_.steps[stage] = {step, head, index};
-    ptx::Mbarrier& barrier =
-        shared_.pipeline.publish_copies(item_, sizeof(typename Storage::Streamed) + kStatisticsBytes);
+    ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
+        item_, sizeof(typename Storage::Streamed) + kStatisticsBytes);
     shared_.streamed[stage].load(params_.streamed, source, barrier);
     if constexpr (kHoldsKeys) {
       ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage]),

@@ -40,14 +40,16 @@ struct BackwardShape {
 // Where keys are held, dQ is computed transposed, a panel of 64 channels at a time. Each warpgroup
 // takes its share of whole panels, and half of the queries of a panel that is left over.
 template <int kHeadSize>
-inline constexpr int kQueryGradientParts = (kHeadSize / kPanelColumns + 1) / BackwardRoles::kConsumers;
+inline constexpr int kQueryGradientParts =
+    (kHeadSize / kPanelColumns + 1) / BackwardRoles::kConsumers;
 
 template <int kTileQueries, int kHeadSize, int kIndex>
 struct QueryGradientPart {
   static constexpr int kConsumers = BackwardRoles::kConsumers;
   static constexpr bool kIsHalf = kIndex == kHeadSize / kPanelColumns / kConsumers;
   static constexpr int kQueries = kTileQueries / (kIsHalf ? kConsumers : 1);
-  static constexpr int kFirstVector = kIndex * Accumulator<kTileQueries>::kSize / 4;
+  static constexpr int kVectorQueries = 8, kVectors = kQueries / kVectorQueries;
+  static constexpr int kFirstVector = kIndex * kTileQueries / kVectorQueries;
 
   Accumulator<kQueries> sums;
 
@@ -97,11 +99,13 @@ struct BackwardScratch {
   JAX_ATTN_DEVICE int first_index(const Problem& problem, const Sequence& sequence,
                                   int sequence_index, int head) const {
     return (sequence.batch * problem.query_heads + head) * slots +
-           TileSlots{problem, Side::kQueries, kQueries}.first_of(sequence.queries.begin, sequence_index);
+           TileSlots{problem, Side::kQueries, kQueries}.first_of(sequence.queries.begin,
+                                                                 sequence_index);
   }
 };
 
 template <class Tiles>
-using ScratchFor = BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize, Tiles::Features::may_have(gpu::kDropout)>;
+using ScratchFor =
+    BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize, Tiles::Features::may_have(gpu::kDropout)>;
 
 }  // namespace jax_attn::sm90

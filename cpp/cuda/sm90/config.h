@@ -35,7 +35,8 @@ struct Kernel : Tiles {
   using Features = FeaturesT;
 
   static bool serves(const Problem& problem) {
-    return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize && Features::serves(problem);
+    return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize &&
+           Features::serves(problem);
   }
 };
 

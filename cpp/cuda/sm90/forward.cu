@@ -19,7 +19,8 @@ namespace {
 template <class Element, class Tiles>
 void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
   const int token_bytes = (problem.head_size + problem.value_head_size) * kElementBytes;
-  const WorkSource work = share_out(cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes}, context), context);
+  const WorkSource work =
+      share_out(cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes}, context), context);
   const auto map = [&](const void* data, Layout layout, int rows) {
     return cuda::make_tensor_map(data, layout, rows, problem.is_packed());
   };
@@ -29,9 +30,10 @@ void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchC
                              .problem = problem,
                              .buffers = buffers,
                              .work = work};
-  cuda::launch("the sm90 forward kernel", forward_kernel<Element, Tiles>,
-               persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(work, context.device),
-               context.stream, params);
+  cuda::launch(
+      "the sm90 forward kernel", forward_kernel<Element, Tiles>,
+      persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(work, context.device),
+      context.stream, params);
 }
 
 // The rows, real or not, that the busiest multiprocessor computes.
@@ -55,10 +57,12 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::Launch
     if (Kernel<Forward64>::serves(problem) && !suits_short_tiles(problem, context.device)) {
       return run(Kernel<Forward64>{});
     }
-    gpu::with_first_serving<
-        Kernel<Forward64Short>, Kernel<Forward64Short, Patterned>, Kernel<Forward64Short, Dropping>, Kernel<Forward64Short, General>,
-        Kernel<Forward128>, Kernel<Forward128Lean, Patterned>, Kernel<Forward128Lean, Capped>, Kernel<Forward128Lean, Dropping>, Kernel<Forward128Lean, General>,
-        Kernel<Forward192>, Kernel<Forward256>, Kernel<Forward256, Capped>, Kernel<Forward256, General>>(problem, run);
+    gpu::with_first_serving<Kernel<Forward64Short>, Kernel<Forward64Short, Patterned>,
+                            Kernel<Forward64Short, Dropping>, Kernel<Forward64Short, General>,
+                            Kernel<Forward128>, Kernel<Forward128Lean, Patterned>,
+                            Kernel<Forward128Lean, Capped>, Kernel<Forward128Lean, Dropping>,
+                            Kernel<Forward128Lean, General>, Kernel<Forward192>, Kernel<Forward256>,
+                            Kernel<Forward256, Capped>, Kernel<Forward256, General>>(problem, run);
   });
 }
 

@@ -23,10 +23,12 @@ class ForwardConsumer {
   JAX_ATTN_DEVICE void run() {
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
-      const auto scale = LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
+      const auto scale =
+          LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
       Softmax softmax(scale.magnitude);
       out_.clear();
-      const Result result = ptx::uniform(plan.steps) > 0 ? attend(plan, scale, softmax) : result_of(plan, softmax);
+      const Result result =
+          ptx::uniform(plan.steps) > 0 ? attend(plan, scale, softmax) : result_of(plan, softmax);
       result.store_output(out_);
       shared_.queue.pop(item);
     }
@@ -43,7 +45,8 @@ class ForwardConsumer {
   JAX_ATTN_DEVICE Result attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
     const int steps = ptx::uniform(plan.steps);
     unmasked_ = warp::plainly_seen_keys(
-        plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows), scale);
+        plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows),
+        scale);
 
     acquire_queries();
     Scores first_scores;
@@ -83,16 +86,19 @@ class ForwardConsumer {
     return ptx::load_shared(&shared_.steps[shared_.key_pipeline.stage(key_item_)]);
   }
 
-  // Caps, biases and masks them, all beside the warpgroup's own products. Returns what dropout keeps.
+  // Caps, biases and masks them, all beside the warpgroup's own products. Returns what dropout
+  // keeps.
   template <int kStillRunning>
   JAX_ATTN_DEVICE warp::ElementBits finish_scores(Scores& scores, const gpu::Plan& plan,
                                                   gpu::Step step, bool is_last) {
     const Problem& problem = params_.problem;
     const int first_key = ptx::uniform(step.first);
     const bool is_partial = kMayHaveMap<Tiles> && ptx::uniform(step.partial);
-    const bool hides = is_partial || !unmasked_.contains(Interval::of_size(first_key, Tiles::kStreamed));
+    const bool hides =
+        is_partial || !unmasked_.contains(Interval::of_size(first_key, Tiles::kStreamed));
     const auto tile = [&] {
-      return warp::ScoreTile<Scores, Side::kQueries>{problem, plan.sequence, plan.head, first_query(plan), first_key};
+      return warp::ScoreTile<Scores, Side::kQueries>{problem, plan.sequence, plan.head,
+                                                     first_query(plan), first_key};
     };
     // What takes loads is worked out first. The band alone is left to the branch that applies it.
     warp::ElementBits visible;
@@ -103,8 +109,12 @@ class ForwardConsumer {
     shared_.key_pipeline.release(key_item_++);
     if (!Tiles::kQueryInRegisters && is_last) release_queries();
     warp::apply_soft_cap<Features>(problem, scores, plan.scale);
-    warp::apply_bias<Features>(problem, scores, plan.scale, [&](Scores& own, float factor) { warp::add_bias(own, tile(), factor); });
-    if (hides) warp::hide_scores<Features>(problem, scores, kMayHaveMap<Tiles> ? visible : tile().in_band(), plan.scale);
+    warp::apply_bias<Features>(problem, scores, plan.scale, [&](Scores& own, float factor) {
+      warp::add_bias(own, tile(), factor);
+    });
+    if (hides)
+      warp::hide_scores<Features>(problem, scores, kMayHaveMap<Tiles> ? visible : tile().in_band(),
+                                  plan.scale);
     return kept;
   }
 

@@ -28,8 +28,7 @@ JAX_ATTN_DEVICE void start_product(Accumulator<kColumns>& result,
 
 // The same with `a` in registers, which must not change until the product has finished.
 template <Into kInto, int kDepth, int kColumns, class Element, bool kTransposeB, int kPanelB>
-JAX_ATTN_DEVICE void start_product(Accumulator<kColumns>& result,
-                                   Operand<Element, kDepth>& a,
+JAX_ATTN_DEVICE void start_product(Accumulator<kColumns>& result, Operand<Element, kDepth>& a,
                                    SharedOperand<Element, kTransposeB, kPanelB> b) {
   if constexpr (kInto == Into::kAccumulate) result.pin();
   a.pin();

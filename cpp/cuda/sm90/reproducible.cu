@@ -10,7 +10,8 @@ void launch(BackwardCall call) {
   BackwardCall keys = call;
   const auto scratch = keys.take_scratch<KeyTiles>();
   int* const claimed = keys.launch_prologue<Element, KeyTiles>(scratch);
-  keys.launch_main<Element, KeyTiles>(scratch, {keys.plan_work<KeyTiles>(call.problem.group_size()), claimed});
+  keys.launch_main<Element, KeyTiles>(
+      scratch, {keys.plan_work<KeyTiles>(call.problem.group_size()), claimed});
 
   const gpu::WorkList queries = call.plan_work<QueryTiles>(1);
   call.launch_main<Element, QueryTiles>({}, share_out(queries, call.context));
@@ -20,10 +21,12 @@ void launch(BackwardCall call) {
 
 void backward_reproducibly(BackwardCall call) {
   with_narrow_element(call.problem, [&]<class Element>(Element) {
-    gpu::with_first_serving<Kernel<KeyGradients<Backward64>>, Kernel<KeyGradients<Backward64Lean>, gpu::General>,
-                            Kernel<KeyGradients<Backward128>>, Kernel<KeyGradients<Backward128Lean>, gpu::General>>(
+    gpu::with_first_serving<
+        Kernel<KeyGradients<Backward64>>, Kernel<KeyGradients<Backward64Lean>, gpu::General>,
+        Kernel<KeyGradients<Backward128>>, Kernel<KeyGradients<Backward128Lean>, gpu::General>>(
         call.problem, [&]<class Tiles>(Tiles) {
-          launch<Element, Tiles, Kernel<QueryGradient<Tiles::kHeadSize>, typename Tiles::Features>>(call);
+          launch<Element, Tiles, Kernel<QueryGradient<Tiles::kHeadSize>, typename Tiles::Features>>(
+              call);
         });
   });
 }

@@ -46,8 +46,10 @@ struct Corner {
   int row;
 };
 
-JAX_ATTN_DEVICE Corner corner_of(const Problem& problem, const Sequence& sequence, Side side, int head, int row = 0) {
-  const int first_token = sequence.batch * uint32_t(problem.length(side)) + sequence.extent(side).begin;
+JAX_ATTN_DEVICE Corner corner_of(const Problem& problem, const Sequence& sequence, Side side,
+                                 int head, int row = 0) {
+  const int first_token =
+      sequence.batch * uint32_t(problem.length(side)) + sequence.extent(side).begin;
   return {problem.is_packed() ? first_token : sequence.batch, head, row};
 }
 
@@ -67,7 +69,8 @@ class alignas(kSwizzleBytes) SharedTile {
   JAX_ATTN_DEVICE void load(const CUtensorMap& map, Corner corner, ptx::Mbarrier& barrier) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, corner.head, corner.row, corner.sequence, barrier);
+      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, corner.head,
+                    corner.row, corner.sequence, barrier);
     }
   }
 

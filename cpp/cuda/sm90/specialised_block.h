@@ -44,15 +44,13 @@ inline WorkSource share_out(const gpu::WorkList& list, cuda::LaunchContext& cont
 // One block a multiprocessor, or fewer if there is less work.
 template <class BlockRoles, class Storage>
 cuda::Grid persistent_grid(const WorkSource& work, const cuda::Device& device) {
-  return {lesser(work.list.schedule.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
+  return {lesser(work.list.schedule.size(), device.multiprocessors), BlockRoles::kThreads,
+          sizeof(Storage)};
 }
 
 // Calls `visit` with a value of the problem's element type.
 template <class Visit>
 void with_narrow_element(const Problem& problem, Visit visit) {
-#ifdef FAST  // TUNING
-#define Float16 BFloat16  // TUNING
-#endif  // TUNING
   problem.element_type == ElementType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 

@@ -20,7 +20,8 @@ struct BiasVectors {
            Interval{0, tile.sequence.live(Side::kKeys)}.contains(columns);
   }
 
-  JAX_ATTN_DEVICE static void add(Scores& scores, float scale, const Stored* const (&own)[kThreadRows]) {
+  JAX_ATTN_DEVICE static void add(Scores& scores, float scale,
+                                  const Stored* const (&own)[kThreadRows]) {
 #pragma unroll
     for (int i = 0; i < Scores::kSize; i += kLength) {
       const int row = i / kLength % kThreadRows, first = i / kLength / kThreadRows * kLength;
@@ -36,7 +37,8 @@ struct BiasVectors {
 };
 
 template <class Stored, class Scores, Side kSide>
-JAX_ATTN_DEVICE void add_stored_bias(Scores& scores, const ScoreTile<Scores, kSide>& tile, float scale) {
+JAX_ATTN_DEVICE void add_stored_bias(Scores& scores, const ScoreTile<Scores, kSide>& tile,
+                                     float scale) {
   const Broadcast& shape = tile.problem.bias.shape;
   const int row_stride = kSide == Side::kQueries ? shape.row_stride() : shape.column_stride();
   const int column_stride = kSide == Side::kQueries ? shape.column_stride() : shape.row_stride();
@@ -44,7 +46,7 @@ JAX_ATTN_DEVICE void add_stored_bias(Scores& scores, const ScoreTile<Scores, kSi
                               shape.plane_offset(tile.sequence.batch, tile.head) +
                               int64_t{tile.own_first_column()} * column_stride;
   const Stored* own[] = {first + int64_t{tile.live_row(0)} * row_stride,
-                               first + int64_t{tile.live_row(1)} * row_stride};
+                         first + int64_t{tile.live_row(1)} * row_stride};
   if constexpr (kSide == Side::kQueries) {
     using Vectors = BiasVectors<Stored, Scores>;
     if (Vectors::fit(tile)) return Vectors::add(scores, scale, own);

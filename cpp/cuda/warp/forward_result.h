@@ -16,12 +16,16 @@ class ForwardResult {
   template <class Softmax>
   JAX_ATTN_DEVICE ForwardResult(const Problem& problem, const ForwardBuffers& buffers,
                                 const gpu::Plan& plan, int first_query, const Softmax& softmax)
-      : target_(GlobalRows<Element>::of(buffers.out, problem.out_layout(), plan.sequence.batch, plan.head, plan.sequence.queries).from(first_query)) {
+      : target_(GlobalRows<Element>::of(buffers.out, problem.out_layout(), plan.sequence.batch,
+                                        plan.head, plan.sequence.queries)
+                    .from(first_query)) {
     const int row = lane_in_quad();
-    const int64_t offset = problem.row_offset(plan.sequence, plan.head) + first_query + fragment_row(row);
+    const int64_t offset =
+        problem.row_offset(plan.sequence, plan.head) + first_query + fragment_row(row);
     LogSum sums[kThreadRows];
 #pragma unroll
-    for (int i = 0; i < kThreadRows; ++i) factors_[i] = softmax.finish(i, sums[i]) * problem.dropout.gain;
+    for (int i = 0; i < kThreadRows; ++i)
+      factors_[i] = softmax.finish(i, sums[i]) * problem.dropout.gain;
     if (problem.sinks) {
       const float sink = problem.sink(plan.sequence.batch, plan.head);
 #pragma unroll
@@ -31,7 +35,8 @@ class ForwardResult {
     const LogSum own = row == 0 ? sums[0] : sums[1];
     const bool has_row = row < kThreadRows && target_.rows.contains(fragment_row(row));
     if (has_row) ptx::store_global(buffers.lse + offset, own.total());
-    if (has_row && Softmax::kIsExact && buffers.lse_remainder) ptx::store_global(buffers.lse_remainder + offset, own.remainder());
+    if (has_row && Softmax::kIsExact && buffers.lse_remainder)
+      ptx::store_global(buffers.lse_remainder + offset, own.remainder());
   }
 
   template <class Out>

@@ -113,7 +113,9 @@ struct Operand {
     return registers[column / 4][column / 2 % 2 * 2 + row];
   }
 
-  JAX_ATTN_DEVICE float at(int row, int column) const { return ptx::widen<Element>(pair(row, column), column % 2); }
+  JAX_ATTN_DEVICE float at(int row, int column) const {
+    return ptx::widen<Element>(pair(row, column), column % 2);
+  }
 
   JAX_ATTN_DEVICE void keep_only(ElementBits kept) {
     for_each([&](uint32_t& value, int row, int column) {

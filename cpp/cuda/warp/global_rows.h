@@ -25,8 +25,10 @@ struct GlobalRows {
   template <class Untyped>
   JAX_ATTN_DEVICE static GlobalRows of(Untyped* data, Layout layout, int batch, int head,
                                        Interval extent) {
-    return {static_cast<T*>(data) + layout.offset(batch, extent.begin, head), layout.heads * layout.head_size,
-            {0, extent.size()}, {0, layout.head_size}};
+    return {static_cast<T*>(data) + layout.offset(batch, extent.begin, head),
+            layout.heads * layout.head_size,
+            {0, extent.size()},
+            {0, layout.head_size}};
   }
 
   JAX_ATTN_DEVICE GlobalRows from(int row, int column = 0) const {
@@ -34,8 +36,12 @@ struct GlobalRows {
   }
 
   // Only a tile of the bias can begin before the first column.
-  JAX_ATTN_DEVICE bool has(int row, int column) const { return rows.contains(row) && column < columns.end; }
-  JAX_ATTN_DEVICE T* at(int row, int column) const { return corner + int64_t{row} * row_stride + column; }
+  JAX_ATTN_DEVICE bool has(int row, int column) const {
+    return rows.contains(row) && column < columns.end;
+  }
+  JAX_ATTN_DEVICE T* at(int row, int column) const {
+    return corner + int64_t{row} * row_stride + column;
+  }
 };
 
 // Rounds a chunk's worth of values, and writes those that exist from the corner of `target` on.
@@ -56,7 +62,8 @@ JAX_ATTN_DEVICE void store_chunk(const GlobalRows<Element>& target,
   }
   if (!target.has(0, 0)) return;
   if (target.row_stride % kChunkElements<Element> == 0) {
-    return ptx::store_global(reinterpret_cast<uint4*>(target.corner), uint4{words[0], words[1], words[2], words[3]});
+    return ptx::store_global(reinterpret_cast<uint4*>(target.corner),
+                             uint4{words[0], words[1], words[2], words[3]});
   }
 #pragma unroll
   for (int i = 0; i < kChunkElements<Element>; ++i) {
@@ -65,55 +72,26 @@ JAX_ATTN_DEVICE void store_chunk(const GlobalRows<Element>& target,
   }
 }
 
-// Exchanges `high` of the lanes that lack `lane_bit` with `low` of the lanes that have it.
-JAX_ATTN_DEVICE void exchange(uint32_t& low, uint32_t& high, int lane_bit) {
-  const bool upper = ptx::thread_index() & lane_bit;
-  const uint32_t received = ptx::shuffle_xor(upper ? low : high, lane_bit);
-  low = upper ? received : low;
-  high = upper ? high : received;
-}
-
-// Each lane gives its pair from four chunks, and gets one whole chunk.
-JAX_ATTN_DEVICE uint4 transpose_in_quad(uint4 pairs) {
-  exchange(pairs.x, pairs.y, 1);
-  exchange(pairs.z, pairs.w, 1);
-  exchange(pairs.x, pairs.z, 2);
-  exchange(pairs.y, pairs.w, 2);
-  return pairs;
-}
-
+// Neighbouring lanes swap a pair, so that each writes four elements and a quad a whole sector.
 template <class Element, int kColumns>
 JAX_ATTN_DEVICE void store(const GlobalRows<Element>& target, const Accumulator<kColumns>& tile) {
-  constexpr int kQuadColumns = kQuadLanes * kChunkElements<Element>;
+  constexpr int kQuadColumns = 16;
+  const bool is_odd = lane_in_quad() % 2;
+  const int own_column = lane_in_quad() / 2 * 4 + is_odd * 8;
 #pragma unroll
   for (int row = 0; row < kThreadRows; ++row) {
-    const int own_column = lane_in_quad() * kChunkElements<Element>;
-    Element* const own_chunk = target.at(fragment_row(row), own_column);
+    Element* own = target.at(fragment_row(row), own_column);
+    ptx::pin(own);
 #pragma unroll
     for (int first = 0; first < kColumns; first += kQuadColumns) {
-      const auto pair = [&](int chunk) {
-        const int column = first / kQuadLanes + 2 * chunk;
-        return ptx::pack<Element>(tile.at(row, column), tile.at(row, column + 1));
-      };
-      const uint4 chunk = transpose_in_quad({pair(0), pair(1), pair(2), pair(3)});
+      const int column = first / kQuadLanes;
+      const uint32_t low = ptx::pack<Element>(tile.at(row, column), tile.at(row, column + 1));
+      const uint32_t high = ptx::pack<Element>(tile.at(row, column + 2), tile.at(row, column + 3));
+      const uint32_t received = ptx::shuffle_xor(is_odd ? low : high, 1);
       if (target.has(fragment_row(row), first + own_column)) {
-        ptx::store_global(reinterpret_cast<uint4*>(own_chunk + first), chunk);
+        ptx::store_global(reinterpret_cast<uint2*>(own + first),
+                          uint2{is_odd ? received : low, is_odd ? high : received});
       }
-    }
-  }
-}
-
-// For a tile that may be too narrow for a quad's four chunks.
-template <class Element, int kColumns>
-JAX_ATTN_DEVICE void store_pairs(const GlobalRows<Element>& target, const Accumulator<kColumns>& tile) {
-  if constexpr (kColumns % (kQuadLanes * kChunkElements<Element>) == 0) {
-    store(target, tile);
-  } else {
-#pragma unroll
-    for (int i = 0; i < tile.kSize; i += 2) {
-      const int row = fragment_row(i / 2 % 2), column = tile.first_column() + tile.column_offset(i / 4 * 2);
-      if (!target.has(row, column)) continue;
-      ptx::store_global(reinterpret_cast<uint32_t*>(target.at(row, column)), ptx::pack<Element>(tile.values[i], tile.values[i + 1]));
     }
   }
 }
@@ -146,7 +124,8 @@ JAX_ATTN_DEVICE void store(const GlobalRows<float>& target, const Accumulator<kC
 template <int kColumns>
 JAX_ATTN_DEVICE void add(const GlobalRows<float>& target, const Accumulator<kColumns>& tile) {
   for_each_vector<2, Accumulator<kColumns>>(target, [&](float* address, int row, int column) {
-    ptx::reduce_add(reinterpret_cast<float2*>(address), {tile.at(row, column), tile.at(row, column + 1)});
+    ptx::reduce_add(reinterpret_cast<float2*>(address),
+                    {tile.at(row, column), tile.at(row, column + 1)});
   });
 }
 

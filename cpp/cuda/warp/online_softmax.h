@@ -22,7 +22,8 @@ class OnlineSoftmax {
   static constexpr bool kIsExact = kMayBeFar;
 
   // `scale`, which must be positive, turns a score into a logit.
-  JAX_ATTN_DEVICE explicit OnlineSoftmax(float scale = 1.0f) : factor_(scale * kLog2E), scale_(scale) {}
+  JAX_ATTN_DEVICE explicit OnlineSoftmax(float scale = 1.0f)
+      : factor_(scale * kLog2E), scale_(scale) {}
 
   // Optional, before anything is absorbed: it spares the first tile a second pass.
   JAX_ATTN_DEVICE void start_at(const Scores& scores) {
@@ -66,8 +67,12 @@ class OnlineSoftmax {
   static constexpr float kFar = 128.0f;
 
   // The reference is a score if it may be far, and otherwise a base-2 logit.
-  JAX_ATTN_DEVICE float as_logit(float reference) const { return kMayBeFar ? reference * factor_ : reference; }
-  JAX_ATTN_DEVICE bool is_far(int row) const { return kMayBeFar && fabsf(as_logit(reference_[row])) > kFar; }
+  JAX_ATTN_DEVICE float as_logit(float reference) const {
+    return kMayBeFar ? reference * factor_ : reference;
+  }
+  JAX_ATTN_DEVICE bool is_far(int row) const {
+    return kMayBeFar && fabsf(as_logit(reference_[row])) > kFar;
+  }
 
   JAX_ATTN_DEVICE float largest(const Scores& scores, int row) const {
     // Two chains a row hide the latency of one another's comparisons.
@@ -100,7 +105,8 @@ class OnlineSoftmax {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const float candidate = ptx::max(reference_[row], largest(scores, row));
-      const float raised = quad_maximum(tile_sum[row]) > kLargestSum || is_far(row) ? candidate : reference_[row];
+      const float raised =
+          quad_maximum(tile_sum[row]) > kLargestSum || is_far(row) ? candidate : reference_[row];
       corrections[row] = ptx::exp2(as_logit(reference_[row] - raised));
       reference_[row] = raised;
       sum_[row] *= corrections[row];

@@ -53,8 +53,10 @@ struct ScoreTile {
     return kept_by_dropout(load_rows(problem.dropout_words(sequence, head, kSide)), words);
   }
 
-  JAX_ATTN_DEVICE ElementBits kept_by_dropout(RowPair<uint32_t> of_rows, const uint32_t (&of_columns)[Scores::kThreadColumns]) const {
-    return test_pairs(of_rows, of_columns, [&](uint32_t a, uint32_t b) { return problem.dropout.keeps(a, b); });
+  JAX_ATTN_DEVICE ElementBits kept_by_dropout(
+      RowPair<uint32_t> of_rows, const uint32_t (&of_columns)[Scores::kThreadColumns]) const {
+    return test_pairs(of_rows, of_columns,
+                      [&](uint32_t a, uint32_t b) { return problem.dropout.keeps(a, b); });
   }
 
   JAX_ATTN_DEVICE ElementBits in_band() const {
@@ -68,23 +70,28 @@ struct ScoreTile {
     return clamp(first_row + fragment_row(row), 0, sequence.live(kSide) - 1);
   }
 
-  JAX_ATTN_DEVICE uint32_t live_columns() const { return columns_in({0, sequence.live(other(kSide))}); }
+  JAX_ATTN_DEVICE uint32_t live_columns() const {
+    return columns_in({0, sequence.live(other(kSide))});
+  }
   JAX_ATTN_DEVICE int own_first_column() const { return first_column + Scores::first_column(); }
 
   template <class T>
   JAX_ATTN_DEVICE RowPair<T> load_rows(const T* per_position) const {
-    return {{ptx::load_global(per_position + live_row(0)), ptx::load_global(per_position + live_row(1))}};
+    return {{ptx::load_global(per_position + live_row(0)),
+             ptx::load_global(per_position + live_row(1))}};
   }
 
   // Those that are not live give zero.
   template <class T>
-  JAX_ATTN_DEVICE void load_columns(const T* per_position, T (&values)[Scores::kThreadColumns]) const {
+  JAX_ATTN_DEVICE void load_columns(const T* per_position,
+                                    T (&values)[Scores::kThreadColumns]) const {
     const T* own = per_position + own_first_column();
     ptx::pin(own);
     const uint32_t live = live_columns();
 #pragma unroll
     for (int column = 0; column < Scores::kThreadColumns; ++column) {
-      values[column] = live & (1u << column) ? ptx::load_global(own + Scores::column_offset(column)) : T{};
+      values[column] =
+          live & (1u << column) ? ptx::load_global(own + Scores::column_offset(column)) : T{};
     }
   }
 
@@ -97,11 +104,14 @@ struct ScoreTile {
 
   JAX_ATTN_DEVICE uint32_t columns_before(int position) const {
     const uint32_t limit = clamp(position - own_first_column(), 0, int{Scores::kColumns});
-    return low_bits(limit / kPeriod * Scores::kRun + lesser<uint32_t>(limit % kPeriod, Scores::kRun));
+    return low_bits(limit / kPeriod * Scores::kRun +
+                    lesser<uint32_t>(limit % kPeriod, Scores::kRun));
   }
 
   template <class T, class Test>
-  JAX_ATTN_DEVICE static ElementBits test_pairs(RowPair<T> of_rows, const T (&of_columns)[Scores::kThreadColumns], Test test) {
+  JAX_ATTN_DEVICE static ElementBits test_pairs(RowPair<T> of_rows,
+                                                const T (&of_columns)[Scores::kThreadColumns],
+                                                Test test) {
     ElementBits bits{{0, 0}};
 #pragma unroll
     for (int i = 0; i < Scores::kSize; ++i) {
@@ -114,7 +124,8 @@ struct ScoreTile {
   JAX_ATTN_DEVICE ElementBits in_segment() const {
     int32_t ids[Scores::kThreadColumns];
     load_columns(problem.segments(sequence, other(kSide)), ids);
-    return test_pairs(load_rows(problem.segments(sequence, kSide)), ids, [](int a, int b) { return a == b; });
+    return test_pairs(load_rows(problem.segments(sequence, kSide)), ids,
+                      [](int a, int b) { return a == b; });
   }
 
   // Picks this thread's bits out of those of the tile's `word`-th 32 columns.
@@ -153,7 +164,8 @@ struct ScoreTile {
 #pragma unroll
         for (int i = 0; i < kThreadRows * lesser(2, kWords - word); ++i) {
           const int row = i % kThreadRows, half = i / kThreadRows;
-          bits.rows[row] |= own_bits(ptx::shuffle(of_key, half * kRows + fragment_row(row)), word + half);
+          bits.rows[row] |=
+              own_bits(ptx::shuffle(of_key, half * kRows + fragment_row(row)), word + half);
         }
       }
     }

@@ -16,7 +16,8 @@ JAX_ATTN_DEVICE bool any_exceeds(Scores& scores, float slope, float limit) {
   scores.for_each([&](float& score, int row, int column) {
     chains[row][column % 2] = ptx::max(chains[row][column % 2], fabsf(score));
   });
-  const float largest = ptx::max(ptx::max(chains[0][0], chains[0][1]), ptx::max(chains[1][0], chains[1][1]));
+  const float largest =
+      ptx::max(ptx::max(chains[0][0], chains[0][1]), ptx::max(chains[1][0], chains[1][1]));
   return ptx::any_lane(largest * fabsf(slope) > limit);
 }
 
@@ -39,14 +40,15 @@ JAX_ATTN_DEVICE void take_tanh(Scores& scores, float slope) {
   });
 }
 
-// Two instructions fewer an element, which is a quarter of the cap's cost. The polynomial is a degree
-// lower, for a smaller range, and has the slope's powers in its coefficients.
+// Two instructions fewer an element, which is a quarter of the cap's cost. The polynomial is a
+// degree lower, for a smaller range, and has the slope's powers in its coefficients.
 template <class Scores>
 JAX_ATTN_DEVICE void take_tanh_of_usual_slope(Scores& scores, float slope) {
   constexpr float kLimit = 0.35f;  // the relative error is 4e-8
   constexpr float kCoefficients[] = {-3.333266316e-1f, 1.329982529e-1f, -4.914849535e-2f};
   if (any_exceeds(scores, slope, kLimit)) {
-    return scores.for_each([&](float& score, int, int) { score = tanh_by_exponential(score, slope); });
+    return scores.for_each(
+        [&](float& score, int, int) { score = tanh_by_exponential(score, slope); });
   }
   const float square = slope * slope, cube = square * slope;
   const float third = kCoefficients[0] * cube, fifth = kCoefficients[1] * cube * square;

@@ -91,7 +91,9 @@ struct SoftmaxGradient {
   template <class Weights>
   JAX_ATTN_DEVICE void weigh(Scores& d_weights, const Weights& weights) const {
     const auto delta = finish_weight_gradient();
-    d_weights.for_each([&](float& value, int row, int column) { value = weights.at(row, column) * (value - delta.at(row, column)); });
+    d_weights.for_each([&](float& value, int row, int column) {
+      value = weights.at(row, column) * (value - delta.at(row, column));
+    });
   }
 
  private:
@@ -116,7 +118,8 @@ struct SoftmaxGradient {
     const auto delta = finish_weight_gradient();
     if (has(gpu::kDropout)) keep_only(d_weights, kept, 0.0f);
     const float gain = Features::may_have(gpu::kDropout) ? problem.dropout.gain : 1.0f;
-    d_weights.for_each([&](float& value, int row, int column) { value = value * gain - delta.at(row, column); });
+    d_weights.for_each(
+        [&](float& value, int row, int column) { value = value * gain - delta.at(row, column); });
     if (has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores) {
       d_weights.for_each([&](float& value, int row, int column) {
         const float tanh = scores.at(row, column);
@@ -153,11 +156,13 @@ struct SoftmaxGradient {
   }
 };
 
-template <class Features, class Scores, class PerQuery, class AddBias, class Products = FinishedProducts>
+template <class Features, class Scores, class PerQuery, class AddBias,
+          class Products = FinishedProducts>
 JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, float scale, ElementBits kept,
                                       const QueryStatistics<PerQuery>& statistics, AddBias add_bias,
                                       Products products = {}) {
-  return SoftmaxGradient<Features, Scores, PerQuery, Products, AddBias>{problem, scale, kept, statistics, products, add_bias};
+  return SoftmaxGradient<Features, Scores, PerQuery, Products, AddBias>{
+      problem, scale, kept, statistics, products, add_bias};
 }
 
 }  // namespace jax_attn::warp

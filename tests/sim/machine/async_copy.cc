@@ -10,7 +10,8 @@ namespace jax_attn::sim {
 
 constexpr const char* kWhat = "an asynchronous copy";
 
-// It counts as a write both now and when it lands, since the hardware may write at any time between.
+// It counts as a write both now and when it lands, since the hardware may write at any time
+// between.
 void copy_async(uint32_t destination, const void* source, int bytes, bool exists) {
   if (exists) check_instruction(Space::kGlobal, source, bytes, false);
   const uint32_t offset = shared_offset(kWhat, destination, bytes, bytes);

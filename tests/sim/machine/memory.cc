@@ -177,7 +177,8 @@ void load_matrices_transposed(uint32_t (&pairs)[4], uint32_t address) {
     for (int lane = 0; lane < kLanes; ++lane) {
       const auto [row, column] = element_of(lane, 0);
       for (int matrix = 0; matrix < kMatrices; ++matrix) {
-        slots[lane][matrix] = row_of(slots, matrix, column)[row] | row_of(slots, matrix, column + 1)[row] << 16;
+        slots[lane][matrix] =
+            row_of(slots, matrix, column)[row] | row_of(slots, matrix, column + 1)[row] << 16;
       }
     }
   });

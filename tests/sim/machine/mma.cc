@@ -43,7 +43,8 @@ void multiply(CollectiveSlots& slots) {
     Row sums{};
     for (int term = 0; term < kDepth; ++term) sums += a[row][term] * b[term];
     for (int column = 0; column < kColumns; ++column) {
-      slots[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] = std::bit_cast<uint32_t>(float{sums[column]});
+      slots[row % 8 * 4 + column / 2][row / 8 * 2 + column % 2] =
+          std::bit_cast<uint32_t>(float{sums[column]});
     }
   }
 }

@@ -41,7 +41,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
       {cudaDevAttrComputeCapabilityMinor, settings.compute_capability % 10},
       {cudaDevAttrMultiProcessorCount, settings.multiprocessors},
       {cudaDevAttrL2CacheSize, settings.l2_bytes},
- {cudaDevAttrMaxSharedMemoryPerBlockOptin, block_shared_bytes()}};
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, block_shared_bytes()}};
   *value = attributes.at(which);
   return cudaSuccess;
 }

@@ -49,7 +49,8 @@ T load_global(const T* address) {
 
 template <class T>
 uint32_t load_global_bits(const T* address) {
-  return load_global(reinterpret_cast<const std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>*>(address));
+  return load_global(
+      reinterpret_cast<const std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>*>(address));
 }
 
 template <int kWords>
