@@ -62,7 +62,7 @@ def _as_threefry_key(rng: Any) -> Array:
         raise TypeError(f"dropout_rng must be a JAX key: {error}") from None
     if words.ndim != 1:
         raise ValueError(f"dropout_rng must be a single key, got {words.shape[:-1]} of them")
-    key = jax.random.wrap_key_data(jnp.resize(words, 2), impl="threefry2x32")
+    key = jax.random.wrap_key_data(jnp.resize(words, (2,)), impl="threefry2x32")
     for index in range(2, len(words)):
         key = jax.random.fold_in(key, words[index])
     return key

@@ -18,6 +18,10 @@ struct Layout {
   int heads;
   int head_size;
 
+  JAX_ATTN_INLINE constexpr Layout shared_by(int sharers) const {
+    return {batch / sharers, length, heads, head_size};
+  }
+
   JAX_ATTN_INLINE constexpr int64_t row_stride() const { return int64_t{heads} * head_size; }
   JAX_ATTN_INLINE constexpr int64_t size() const { return int64_t{batch} * length * row_stride(); }
   JAX_ATTN_INLINE constexpr int64_t offset(int batch_index, int position, int head) const {
@@ -34,6 +38,7 @@ struct Problem {
   int key_heads;
   int head_size;
   int value_head_size;
+  int key_sharers;  // consecutive entries of the batch that read the same keys and values
 
   // Known while tracing, and the same for the whole batch.
   float static_scale;
@@ -68,6 +73,10 @@ struct Problem {
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
   JAX_ATTN_INLINE int key_head(int head) const {
     return query_heads == key_heads ? head : head / group_size();  // spares a GPU two divisions
+  }
+  // Of the inputs. Their gradients have an entry for each of the batch.
+  JAX_ATTN_INLINE int input_entry(Side side, int batch_index) const {
+    return side == Side::kQueries || key_sharers == 1 ? batch_index : batch_index / key_sharers;
   }
   JAX_ATTN_INLINE int widest_head() const { return greater(head_size, value_head_size); }
   JAX_ATTN_INLINE int length(Side side) const { return side == Side::kQueries ? queries : keys; }

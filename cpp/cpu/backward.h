@@ -44,8 +44,8 @@ class BackwardTile {
       sweep_queries(first_head_ + member,
                     {query_gradient + member * stride * sequence_.queries.size(), stride});
     }
-    store_gradient(heads.like_key(buffers.d_key), d_key_, scale_);
-    store_gradient(heads.like_value(buffers.d_value), d_value_, problem_.dropout.gain);
+    store_gradient(heads.like_key_gradient(buffers.d_key), d_key_, scale_);
+    store_gradient(heads.like_value_gradient(buffers.d_value), d_value_, problem_.dropout.gain);
   }
 
  private:

@@ -77,7 +77,7 @@ class Head {
   Layout layout_;
 };
 
-// What one query head of a sequence meets in arrays of each of the four layouts.
+// What one query head of a sequence meets in arrays of each layout.
 template <class Element>
 struct SequenceHeads {
   const Problem& problem;
@@ -90,17 +90,27 @@ struct SequenceHeads {
   Head<Element> like_out(const void* array) const {
     return of_queries(array, problem.out_layout());
   }
-  Head<Element> like_key(const void* array) const { return of_keys(array, problem.key_layout()); }
+  Head<Element> like_key(const void* array) const {
+    return of_keys(array, problem.key_layout(), key_entry());
+  }
   Head<Element> like_value(const void* array) const {
-    return of_keys(array, problem.value_layout());
+    return of_keys(array, problem.value_layout(), key_entry());
+  }
+  Head<Element> like_key_gradient(const void* array) const {
+    return of_keys(array, problem.key_layout(), sequence.batch);
+  }
+  Head<Element> like_value_gradient(const void* array) const {
+    return of_keys(array, problem.value_layout(), sequence.batch);
   }
 
  private:
+  int key_entry() const { return problem.input_entry(Side::kKeys, sequence.batch); }
+
   Head<Element> of_queries(const void* array, Layout layout) const {
     return {array, layout, sequence.batch, sequence.queries.begin, head};
   }
-  Head<Element> of_keys(const void* array, Layout layout) const {
-    return {array, layout, sequence.batch, sequence.keys.begin, problem.key_head(head)};
+  Head<Element> of_keys(const void* array, Layout layout, int entry) const {
+    return {array, layout, entry, sequence.keys.begin, problem.key_head(head)};
   }
 };
 

@@ -7,7 +7,8 @@
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
 //
 // With a bias, `lse_remainder` is the forward's third result and the backward's last operand. GPU
-// targets have a workspace as their last result.
+// targets have a workspace as their last result. The batch of key and value may be any divisor of
+// the query's, and that of their gradients is the query's.
 //
 //   required attributes  optional_operands u32, scale f32, lower i32, upper i32
 //   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,

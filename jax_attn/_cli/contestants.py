@@ -94,7 +94,7 @@ def _packed_tokens(trained: dict[str, Any]) -> tuple[Any, Any, Any]:
 
 
 def ours(_: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
-    options = workload.own_options | {
+    options: dict[str, Any] = workload.own_options | {
         "implementation": "fused",
         "sinks": trained.get("sinks"),
         "dropout_rng": given["dropout_rng"],

@@ -176,7 +176,7 @@ def test_kernel_family_chosen_by_hand(monkeypatch):
     with pytest.raises(ValueError, match=r"JAX_ATTN_KERNELS is 'sm90', but .* has 8\.6"):
         lower("cuda", is_causal=True)
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm75")
-    with pytest.raises(ValueError, match="JAX_ATTN_KERNELS is 'sm75'; it must be one of .*sm80"):
+    with pytest.raises(ValueError, match=r"JAX_ATTN_KERNELS is 'sm75'; it must be one of .*sm80"):
         lower("cuda", scale=1.0)
 
 

@@ -72,7 +72,7 @@ def test_program_lowered_for_another_gpu_is_an_error(monkeypatch):
     ):
         Case.draw().run()
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
-    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match="sm90, .* on sm_86"):
+    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match=r"sm90, .* on sm_86"):
         Case.draw().run()
 
 

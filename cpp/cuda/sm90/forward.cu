@@ -24,12 +24,14 @@ void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchC
   const auto map = [&](const void* data, Layout layout, int rows) {
     return cuda::make_tensor_map(data, layout, rows, problem.is_packed());
   };
-  const ForwardParams params{.query = map(buffers.query, problem.query_layout(), Tiles::kHeld),
-                             .key = map(buffers.key, problem.key_layout(), Tiles::kStreamed),
-                             .value = map(buffers.value, problem.value_layout(), Tiles::kStreamed),
-                             .problem = problem,
-                             .buffers = buffers,
-                             .work = work};
+  const int sharers = problem.key_sharers;
+  const ForwardParams params{
+      .query = map(buffers.query, problem.query_layout(), Tiles::kHeld),
+      .key = map(buffers.key, problem.key_layout().shared_by(sharers), Tiles::kStreamed),
+      .value = map(buffers.value, problem.value_layout().shared_by(sharers), Tiles::kStreamed),
+      .problem = problem,
+      .buffers = buffers,
+      .work = work};
   cuda::launch(
       "the sm90 forward kernel", forward_kernel<Element, Tiles>,
       persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(work, context.device),

@@ -48,9 +48,9 @@ struct Corner {
 
 JAX_ATTN_DEVICE Corner corner_of(const Problem& problem, const Sequence& sequence, Side side,
                                  int head, int row = 0) {
-  const int first_token =
-      sequence.batch * uint32_t(problem.length(side)) + sequence.extent(side).begin;
-  return {problem.is_packed() ? first_token : sequence.batch, head, row};
+  const int entry = problem.input_entry(side, sequence.batch);
+  const int first_token = entry * uint32_t(problem.length(side)) + sequence.extent(side).begin;
+  return {problem.is_packed() ? first_token : entry, head, row};
 }
 
 template <class Element, int kRows, int kColumns>
