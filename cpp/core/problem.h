@@ -18,8 +18,8 @@ struct Layout {
   int heads;
   int head_size;
 
-  JAX_ATTN_INLINE constexpr Layout shared_by(int sharers) const {
-    return {batch / sharers, length, heads, head_size};
+  JAX_ATTN_INLINE constexpr Layout with_batch(int entries) const {
+    return {entries, length, heads, head_size};
   }
 
   JAX_ATTN_INLINE constexpr int64_t row_stride() const { return int64_t{heads} * head_size; }
@@ -38,7 +38,11 @@ struct Problem {
   int key_heads;
   int head_size;
   int value_head_size;
-  int key_sharers;  // consecutive entries of the batch that read the same keys and values
+
+  // Keys and values have a batch of their own, which is cycled through with runs of `key_sharers`
+  // entries reading the same. Their gradients have the whole batch.
+  int key_batch;
+  int key_sharers;
 
   // Known while tracing, and the same for the whole batch.
   float static_scale;
@@ -73,10 +77,6 @@ struct Problem {
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
   JAX_ATTN_INLINE int key_head(int head) const {
     return query_heads == key_heads ? head : head / group_size();  // spares a GPU two divisions
-  }
-  // Of the inputs. Their gradients have an entry for each of the batch.
-  JAX_ATTN_INLINE int input_entry(Side side, int batch_index) const {
-    return side == Side::kQueries || key_sharers == 1 ? batch_index : batch_index / key_sharers;
   }
   JAX_ATTN_INLINE int widest_head() const { return greater(head_size, value_head_size); }
   JAX_ATTN_INLINE int length(Side side) const { return side == Side::kQueries ? queries : keys; }
@@ -146,19 +146,28 @@ struct Problem {
     if (is_packed()) return packed_sequence(batch_index, index, lower, upper);
     const int rows = query_lengths ? clamp(query_lengths[batch_index], 0, queries) : queries;
     const int columns = key_lengths ? clamp(key_lengths[batch_index], 0, keys) : keys;
-    return {batch_index, {0, queries}, {0, keys}, bounded(rows, columns, lower, upper)};
+    return {batch_index,
+            {0, queries},
+            {0, keys},
+            bounded(rows, columns, lower, upper),
+            key_entry(batch_index)};
   }
 
  private:
+  JAX_ATTN_INLINE int key_entry(uint32_t batch_index) const {
+    return key_batch == batch ? batch_index : batch_index / key_sharers % key_batch;
+  }
+
   // The edges are first held within the array, so that the shift cannot overflow.
   JAX_ATTN_INLINE Sequence packed_sequence(int batch_index, int index, int lower, int upper) const {
     const Interval rows = packed_extent(Side::kQueries, batch_index, index);
     const Interval columns = packed_extent(Side::kKeys, batch_index, index);
-    if (index == 0 || index == boundaries) return {batch_index, rows, columns, {}};
+    if (index == 0 || index == boundaries) return {batch_index, rows, columns, {}, 0};
     const int to_bottom_right = columns.size() - rows.size();
     return {batch_index, rows, columns,
             bounded(rows.size(), columns.size(), clamp(lower, -keys, queries) + to_bottom_right,
-                    clamp(upper, -keys, queries) + to_bottom_right)};
+                    clamp(upper, -keys, queries) + to_bottom_right),
+            key_entry(batch_index)};
   }
 
   JAX_ATTN_INLINE Interval packed_extent(Side side, int batch_index, int index) const {

@@ -22,7 +22,11 @@ struct Sequence {
   Interval keys;
 
   Visibility visibility;
+  int key_entry;  // of the keys and values, which several entries of the batch may share
 
+  JAX_ATTN_INLINE constexpr int input_entry(Side side) const {
+    return side == Side::kQueries ? batch : key_entry;
+  }
   JAX_ATTN_INLINE constexpr Interval extent(Side side) const {
     return side == Side::kQueries ? queries : keys;
   }

@@ -91,10 +91,10 @@ struct SequenceHeads {
     return of_queries(array, problem.out_layout());
   }
   Head<Element> like_key(const void* array) const {
-    return of_keys(array, problem.key_layout(), key_entry());
+    return of_keys(array, problem.key_layout(), sequence.key_entry);
   }
   Head<Element> like_value(const void* array) const {
-    return of_keys(array, problem.value_layout(), key_entry());
+    return of_keys(array, problem.value_layout(), sequence.key_entry);
   }
   Head<Element> like_key_gradient(const void* array) const {
     return of_keys(array, problem.key_layout(), sequence.batch);
@@ -104,8 +104,6 @@ struct SequenceHeads {
   }
 
  private:
-  int key_entry() const { return problem.input_entry(Side::kKeys, sequence.batch); }
-
   Head<Element> of_queries(const void* array, Layout layout) const {
     return {array, layout, sequence.batch, sequence.queries.begin, head};
   }

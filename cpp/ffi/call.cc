@@ -14,8 +14,8 @@ class Decoder : public Reader {
     read_sizes(queries, values);
     read_attributes();
     query = array(queries, problem.query_layout());
-    key = array(keys, problem.key_layout().shared_by(problem.key_sharers));
-    value = array(values, problem.value_layout().shared_by(problem.key_sharers));
+    key = array(keys, problem.key_layout().with_batch(problem.key_batch));
+    value = array(values, problem.value_layout().with_batch(problem.key_batch));
   }
 
   void* array(const NamedBuffer& buffer, Layout layout) const {
@@ -83,7 +83,6 @@ class Decoder : public Reader {
     const auto [batch, length, heads, head_size] = queries.sizes<4>();
     const auto [value_batch, keys, key_heads, value_head_size] = values.sizes<4>();
     if (heads % key_heads != 0) reject("the key heads must divide the query heads");
-    if (batch % value_batch != 0) reject("the batch of the values must divide that of the queries");
     type_ = queries.type();
     problem.element_type = queries.element_type();
     problem.batch = batch;
@@ -93,7 +92,11 @@ class Decoder : public Reader {
     problem.key_heads = key_heads;
     problem.head_size = head_size;
     problem.value_head_size = value_head_size;
-    problem.key_sharers = batch / value_batch;
+    problem.key_batch = value_batch;
+    problem.key_sharers = attribute<int32_t>("key_sharers", 1);
+    if (problem.key_sharers < 1 || batch % (int64_t{value_batch} * problem.key_sharers) != 0) {
+      reject("the batch of the values, times key_sharers, must divide that of the queries");
+    }
   }
 
   void read_attributes() {

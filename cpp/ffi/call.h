@@ -7,12 +7,13 @@
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
 //
 // With a bias, `lse_remainder` is the forward's third result and the backward's last operand. GPU
-// targets have a workspace as their last result. The batch of key and value may be any divisor of
-// the query's, and that of their gradients is the query's.
+// targets have a workspace as their last result. Key and value may have a smaller batch than
+// the query and their own gradients; see Problem.
 //
 //   required attributes  optional_operands u32, scale f32, lower i32, upper i32
 //   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,
-//                        dropout_gain f32, reproducible bool, full_precision bool, family i32
+//                        dropout_gain f32, reproducible bool, full_precision bool, family i32,
+//                        key_sharers i32
 #pragma once
 
 #include <cstdint>

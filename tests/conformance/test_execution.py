@@ -44,6 +44,45 @@ def test_repeated_runs_from_two_threads(backend):
             assert_close(result, expected[index])
 
 
+@pytest.mark.parametrize("keys_are_mapped", [False, True], ids=["by all", "by runs"])
+def test_entries_share_keys_under_vmap(backend, keys_are_mapped):
+    """The queries have three batch axes, and the keys one or two of them."""
+    case = Case.draw(8, 70, 140, 2, 1)
+    query = case.query.reshape(2, 2, 2, *case.query.shape[1:])
+    key, value = (x[: 4 if keys_are_mapped else 2] for x in case.inputs[1:])
+    lengths = np.array([140, 33], np.int32)
+    inner = jax.vmap(functools.partial(step, lengths), (0, None, None))
+    if keys_are_mapped:
+        key, value = (x.reshape(2, 2, *x.shape[1:]) for x in (key, value))
+    axis = 0 if keys_are_mapped else None
+    got = jax.jit(jax.vmap(inner, (0, axis, axis)))(query, key, value)
+
+    copies = (
+        np.broadcast_to(x.reshape(-1, 1, 2, *x.shape[-3:]), (2, 2, 2, *x.shape[-3:]))
+        for x in (key, value)
+    )
+    flat = (x.reshape(8, *x.shape[-3:]) for x in (query, *copies))
+    want = jax.jit(step)(np.tile(lengths, 4), *flat)
+    assert_close([x.reshape(8, *x.shape[-3:]) for x in got], want)
+
+
+def test_ring_of_two_on_one_device(backend):
+    order = jax_attn.zigzag_order(400, 2)
+    inputs = Case.draw(1, 400, 400, 2, 1).inputs
+
+    def ring(*inputs):
+        options = {"axis_name": "ring", "layout": "zigzag", **fused.keywords}
+        shards = (x[:, order].reshape(1, 2, 200, *x.shape[2:]) for x in inputs)
+        mapped = jax.vmap(functools.partial(jax_attn.ring_attention, **options), 1, 1, "ring")
+        return jax.lax.collapse(mapped(*shards), 1, 3)[:, order.argsort()]
+
+    def with_gradients(attention):
+        out, pull_back = jax.vjp(attention, *inputs)
+        return out, pull_back(inputs[0])
+
+    assert_close(*(jax.jit(with_gradients, static_argnums=0)(f) for f in (ring, fused)))
+
+
 @pytest.mark.launches_nothing
 def test_memory_is_linear_in_the_length(backend):
     def temporary_bytes(tokens):

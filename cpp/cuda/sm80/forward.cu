@@ -60,14 +60,14 @@ class ForwardBlock {
     const ForwardBuffers& buffers = params_.buffers;
     const Sequence& sequence = plan_.sequence;
     const int key_head = problem.key_head(plan_.head);
-    const auto queries = input_rows<Element>(problem, buffers.query, problem.query_layout(),
-                                             sequence, Side::kQueries, plan_.head);
+    const auto queries = input_rows<Element>(buffers.query, problem.query_layout(), sequence,
+                                             Side::kQueries, plan_.head);
     start_held_load<Tiles::kThreads>(shared_.query, queries, plan_.first_row);
 
-    const FeedOf<decltype(shared_.key), Tiles::kThreads> keys(input_rows<Element>(
-        problem, buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head));
+    const FeedOf<decltype(shared_.key), Tiles::kThreads> keys(
+        input_rows<Element>(buffers.key, problem.key_layout(), sequence, Side::kKeys, key_head));
     const FeedOf<decltype(shared_.value), Tiles::kThreads> values(input_rows<Element>(
-        problem, buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
+        buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
     const auto bias = bias_feed<Tiles>(problem, plan_, plan_.head);
     for_each_step<Tiles>(
         params_.work, plan_, plan_.head,

@@ -14,15 +14,13 @@ struct SideRows {
   JAX_ATTN_DEVICE static SideRows of(const Problem& problem, const BackwardBuffers& buffers,
                                      const Sequence& sequence, Side side, int query_head) {
     if (side == Side::kQueries) {
-      return {input_rows<Element>(problem, buffers.query, problem.query_layout(), sequence, side,
-                                  query_head),
-              input_rows<Element>(problem, buffers.d_out, problem.out_layout(), sequence, side,
-                                  query_head)};
+      return {
+          input_rows<Element>(buffers.query, problem.query_layout(), sequence, side, query_head),
+          input_rows<Element>(buffers.d_out, problem.out_layout(), sequence, side, query_head)};
     }
     const int head = problem.key_head(query_head);
-    return {
-        input_rows<Element>(problem, buffers.key, problem.key_layout(), sequence, side, head),
-        input_rows<Element>(problem, buffers.value, problem.value_layout(), sequence, side, head)};
+    return {input_rows<Element>(buffers.key, problem.key_layout(), sequence, side, head),
+            input_rows<Element>(buffers.value, problem.value_layout(), sequence, side, head)};
   }
 };
 

@@ -96,8 +96,8 @@ struct BackwardCall {
     if (side == Side::kQueries) {
       return {map(buffers.query, problem.query_layout()), map(buffers.d_out, problem.out_layout())};
     }
-    return {map(buffers.key, problem.key_layout().shared_by(problem.key_sharers)),
-            map(buffers.value, problem.value_layout().shared_by(problem.key_sharers))};
+    return {map(buffers.key, problem.key_layout().with_batch(problem.key_batch)),
+            map(buffers.value, problem.value_layout().with_batch(problem.key_batch))};
   }
 };
 

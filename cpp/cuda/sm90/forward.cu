@@ -24,11 +24,11 @@ void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchC
   const auto map = [&](const void* data, Layout layout, int rows) {
     return cuda::make_tensor_map(data, layout, rows, problem.is_packed());
   };
-  const int sharers = problem.key_sharers;
+  const int entries = problem.key_batch;
   const ForwardParams params{
       .query = map(buffers.query, problem.query_layout(), Tiles::kHeld),
-      .key = map(buffers.key, problem.key_layout().shared_by(sharers), Tiles::kStreamed),
-      .value = map(buffers.value, problem.value_layout().shared_by(sharers), Tiles::kStreamed),
+      .key = map(buffers.key, problem.key_layout().with_batch(entries), Tiles::kStreamed),
+      .value = map(buffers.value, problem.value_layout().with_batch(entries), Tiles::kStreamed),
       .problem = problem,
       .buffers = buffers,
       .work = work};

@@ -48,7 +48,7 @@ struct Corner {
 
 JAX_ATTN_DEVICE Corner corner_of(const Problem& problem, const Sequence& sequence, Side side,
                                  int head, int row = 0) {
-  const int entry = problem.input_entry(side, sequence.batch);
+  const int entry = sequence.input_entry(side);
   const int first_token = entry * uint32_t(problem.length(side)) + sequence.extent(side).begin;
   return {problem.is_packed() ? first_token : entry, head, row};
 }
