@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _dropout, _precision
-from jax_attn._band import band
-from jax_attn._conversions import as_array, as_ids, as_int32, wide_dtype
+from jax_attn._band import as_operand, band
+from jax_attn._conversions import as_array, as_ids, as_int32
+from jax_attn._operands import Arrays, wide_dtype
 from jax_attn._options import Options
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
@@ -39,8 +40,12 @@ def normalise(
     key_value_seq_lengths: Any = None,
     segment_ids: Any = None,
     query_offset: Any = 0,
-) -> tuple[dict[str, Array], Options]:
-    """Returns the operands that are present, all at full rank, and the static options."""
+    token_axis_name: Any = None,
+) -> tuple[Arrays, Options]:
+    """Returns the operands that are present, all at full rank, and the static options.
+
+    `token_axis_name` is the mesh axis, if any, along which other devices have more of the tokens.
+    """
     if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
         raise ValueError(
             f"implementation must be one of {_IMPLEMENTATIONS}, got {implementation!r}"
@@ -69,9 +74,9 @@ def normalise(
     if key_value_seq_lengths is not None:
         operands["key_lengths"] = _lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
     if segment_ids is not None:
-        operands |= _segments(segment_ids, batch, queries, keys)
+        operands |= _segments(segment_ids, batch, queries, keys, token_axis_name)
     if sinks is not None:
-        operands["sinks"] = _sinks(sinks, batch, heads)
+        operands["sinks"] = _sinks(sinks, heads)
     broadcast = static_flag(broadcast_dropout, "broadcast_dropout")
     if static["dropout_rate"]:
         operands |= _dropout.draw_words(dropout_rng, logits_shape, broadcast=broadcast)
@@ -83,14 +88,13 @@ def normalise(
             raise ValueError(f"scale must be finite in float32, got {scale}")
         static["scale"] = float(scale)
     else:
-        operands["scales"] = _scales(scale, logits_shape, key_heads)
+        operands |= _scales(scale, logits_shape, key_heads)
 
     lower, upper = band(batch, static_flag(is_causal, "is_causal"), local_window_size, query_offset)
     if isinstance(lower, int) and isinstance(upper, int):
         static.update(lower=lower, upper=upper)
     else:
-        edges = [jnp.broadcast_to(jnp.int32(edge), (batch,)) for edge in (lower, upper)]
-        operands["bands"] = jnp.stack(edges, axis=1)
+        operands["bands"] = as_operand(jnp.int32(lower).reshape(-1), jnp.int32(upper).reshape(-1))
     return operands, Options(**static)
 
 
@@ -113,7 +117,7 @@ def _rank4(value: Any, name: str) -> Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
-def _queries_keys_values(query: Any, key: Any, value: Any) -> dict[str, Array]:
+def _queries_keys_values(query: Any, key: Any, value: Any) -> Arrays:
     query, key, value = _rank4(query, "query"), _rank4(key, "key"), _rank4(value, "value")
     if not jnp.issubdtype(query.dtype, jnp.floating):
         raise TypeError(f"query must have a floating-point dtype, got {query.dtype}")
@@ -156,7 +160,7 @@ def _lengths(value: Any, name: str, batch: int) -> Array:
     return lengths
 
 
-def _segments(segment_ids: Any, batch: int, queries: int, keys: int) -> dict[str, Array]:
+def _segments(segment_ids: Any, batch: int, queries: int, keys: int, axis_name: Any) -> Arrays:
     # A list of two lists of numbers is a batch of two, and not a pair.
     is_pair = isinstance(segment_ids, tuple) or (
         isinstance(segment_ids, list) and any(getattr(x, "ndim", 0) == 2 for x in segment_ids)
@@ -168,14 +172,11 @@ def _segments(segment_ids: Any, batch: int, queries: int, keys: int) -> dict[str
             f"segment_ids must be a (query ids, key ids) pair when there are {queries} queries "
             f"and {keys} keys"
         )
-    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids")
+    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids", axis_name)
     for ids, length in zip(sides, (queries, keys), strict=True):
         if ids.shape not in ((batch, length), (1, length), (length,)):
             raise ValueError(f"segment_ids must have shape ({batch}, {length}), got {ids.shape}")
-    return {
-        "query_segments": jnp.broadcast_to(sides[0], (batch, queries)),
-        "key_segments": jnp.broadcast_to(sides[1], (batch, keys)),
-    }
+    return {"query_segments": jnp.atleast_2d(sides[0]), "key_segments": jnp.atleast_2d(sides[1])}
 
 
 def _soft_cap(cap: Any) -> float | None:
@@ -191,20 +192,23 @@ def _soft_cap(cap: Any) -> float | None:
     return float(cap) if cap <= _LARGEST_CAP else None
 
 
-def _sinks(value: Any, batch: int, heads: int) -> Array:
+def _sinks(value: Any, heads: int) -> Array:
     sinks = as_array(value, "sinks")
     if sinks.shape != (heads,):
         raise ValueError(f"sinks must have shape ({heads},), one a query head, got {sinks.shape}")
     if jnp.issubdtype(sinks.dtype, jnp.complexfloating):
         raise TypeError(f"sinks must be real, got {sinks.dtype}")
-    return jnp.broadcast_to(sinks.astype(wide_dtype(sinks)), (batch, heads))
+    return sinks.astype(wide_dtype(sinks))[None]
 
 
-def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Array:
-    """(B,) if constant in a sequence, else of rank 4: `jax.nn` broadcasts it to (B, K, T, S)."""
+def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Arrays:
+    """`jax.nn` broadcasts a scale to (B, K, T, S)."""
     batch, heads, queries, keys = logits_shape
     scales = _like_logits(scale, "scale", (batch, key_heads, queries, keys))
     scales = scales.astype(wide_dtype(scales))
     if scales.shape[1:] == (1, 1, 1):
-        return jnp.broadcast_to(scales[:, 0, 0, 0], (batch,))
-    return scales if scales.shape[1] == 1 else jnp.repeat(scales, heads // key_heads, axis=1)
+        return {"scales": scales.squeeze((1, 2, 3))}
+    if scales.shape[1] != 1:
+        group = jnp.ones((1, 1, heads // key_heads, 1, 1), scales.dtype)
+        scales = jax.lax.collapse(scales[:, :, None] * group, 1, 3)
+    return {"score_scales": scales}

@@ -1,5 +1,6 @@
 """The public attention functions."""
 
+import dataclasses
 from typing import Literal, overload
 
 import jax
@@ -9,7 +10,9 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_attn import _arguments, _backends, _primitives, _reference
+from jax_attn._operands import RESULTS, Arrays, result_type
 from jax_attn._options import Options
+from jax_attn._sharding import explicit
 
 Implementation = Literal["fused", "cudnn", "xla"] | None
 Window = ArrayLike | tuple[ArrayLike, ArrayLike] | None
@@ -214,22 +217,33 @@ def attention_with_lse(
 
 
 def attend(
-    operands: dict[str, Array], options: Options, implementation: Implementation
+    operands: Arrays, options: Options, implementation: Implementation
 ) -> tuple[Array, Array]:
     """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
-    is_empty = any(0 in operands[name].shape for name in ("query", "value"))
-    if implementation == "xla" or is_empty:
-        return _reference.attention(operands, options)
-    if reason := _beyond_every_kernel(operands):
-        on_gpu = jax.default_backend() == "gpu"
-        _backends.fall_back(reason, required=options.requires_kernel, on_gpu=on_gpu)
-        return _reference.attention(operands, options)
-    return _primitives.attention(operands, options)
+    if implementation == "xla" or is_empty(operands):
+        results = explicit.left_to_xla(
+            lambda given: dict(zip(RESULTS, _reference.attention(given, options), strict=True)),
+            operands,
+            {name: result_type(name, operands) for name in RESULTS},
+        )
+    else:
+        results = _primitives.forward(_primitives.prepare(operands), for_kernels(operands, options))
+    query = operands["query"]
+    out = explicit.placed_like(results["out"], query, (0, 1, 2, None))
+    return out, explicit.placed_like(results["lse"], query, (0, 2, 1))
 
 
-def _beyond_every_kernel(operands: dict[str, Array]) -> str | None:
+def is_empty(operands: Arrays) -> bool:
+    return any(0 in operands[name].shape for name in ("query", "value"))
+
+
+def for_kernels(operands: Arrays, options: Options) -> Options:
+    """Settles while tracing what no platform has a kernel for."""
     if (dtype := operands["query"].dtype) not in _backends.KERNEL_DTYPES:
-        return f"no kernel takes {dtype}"
-    if "scales" in operands and operands["scales"].ndim > 1:
-        return "no kernel takes a scale that varies within a sequence"
-    return None
+        reason = f"no kernel takes {dtype}"
+    elif "score_scales" in operands:
+        reason = "no kernel takes a scale that varies within a sequence"
+    else:
+        return options
+    _backends.fall_back(reason, required=options.requires_kernel, warn=_backends.on_gpu())
+    return dataclasses.replace(options, in_plain_jax=True)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_attn import _native, _workspace
+from jax_attn._operands import Arrays
 from jax_attn._options import Options
-from jax_attn._workspace import Arrays
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -117,11 +117,15 @@ class CudaBackend(Backend):
 BACKENDS: dict[str, Backend] = {"cpu": CpuBackend(), "cuda": CudaBackend()}
 
 
-def fall_back(reason: str, *, required: bool, on_gpu: bool) -> None:
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def fall_back(reason: str, *, required: bool, warn: bool) -> None:
     """Announces that a call takes plain JAX, or refuses it if a kernel was `required`."""
     if required:
         raise ValueError(f"a fused implementation was requested, but {reason}")
-    if on_gpu:
+    if warn:
         _warn_once(reason)
 
 

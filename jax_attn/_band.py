@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from typing import Any
+from typing import Any, overload
 
 import jax.numpy as jnp
 import numpy as np
@@ -26,13 +26,19 @@ def band(
     upper: Edge = INT32_MAX
     if local_window_size is not None:
         left, right = _window(local_window_size)
-        lower = _add(offset, -left)
+        lower = add(offset, -left)
         if is_causal:
             right = min(right, 0) if isinstance(right, int) else jnp.minimum(right, 0)
-        upper = _add(offset, right)
+        upper = add(offset, right)
     elif is_causal:
-        upper = _add(offset, 0)
+        upper = add(offset, 0)
     return lower, upper
+
+
+def as_operand(lower: Array, upper: Array) -> Array:
+    """Stacks the edges. They may differ in shape and in sharding, which `jnp.stack` refuses."""
+    is_lower = jnp.arange(2).reshape(*(1,) * lower.ndim, 2) == 0
+    return jnp.where(is_lower, lower[..., None], upper[..., None])
 
 
 def _offset(query_offset: Any, batch: int) -> Edge:
@@ -68,7 +74,15 @@ def _window_side(side: Any) -> Edge:
     return as_int32(array.reshape(()), "local_window_size")
 
 
-def _add(a: Edge, b: Edge) -> Edge:
+@overload
+def add(a: Edge, b: Array) -> Array: ...
+
+
+@overload
+def add(a: Edge, b: Edge) -> Edge: ...
+
+
+def add(a: Edge, b: Edge) -> Edge:
     """a + b, held within int32."""
     if isinstance(a, int) and isinstance(b, int):
         return _clip(a + b)

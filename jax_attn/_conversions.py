@@ -11,11 +11,6 @@ from jax import Array
 from jax_attn._options import INT32_MAX
 
 
-def wide_dtype(array: Array) -> Any:
-    """The dtype of logits and sums: float32, unless the array has more."""
-    return jnp.float64 if array.dtype == jnp.float64 else jnp.float32
-
-
 def as_array(value: Any, name: str) -> Array:
     try:
         return jnp.asarray(value)
@@ -34,8 +29,9 @@ def as_int32(value: Any, name: str) -> Array:
     return jnp.asarray(clipped.astype(jnp.int32))
 
 
-def as_ids(values: Sequence[Any], name: str) -> list[Array]:
-    """int32 arrays whose elements are equal exactly where those of `values` are."""
+def as_ids(values: Sequence[Any], name: str, axis_name: Any = None) -> list[Array]:
+    """int32 arrays whose elements are equal exactly where those of `values` are, also between the
+    devices along `axis_name`."""
     arrays = [x if isinstance(x, np.ndarray) else as_array(x, name) for x in values]
     for array in arrays:
         if not (jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_):
@@ -48,7 +44,10 @@ def as_ids(values: Sequence[Any], name: str) -> list[Array]:
     if library is jnp and not jax.config.jax_enable_x64:
         raise TypeError(f"{name} must fit int32, or have one dtype for queries and keys")
     wide = [array.astype(np.int64) for array in arrays]
-    ordered = library.sort(library.concatenate([array.ravel() for array in wide]))
+    every_id = library.concatenate([array.ravel() for array in wide])
+    if library is jnp and axis_name is not None:
+        every_id = jax.lax.all_gather(every_id, axis_name, tiled=True)
+    ordered = library.sort(every_id)
     return [jnp.asarray(library.searchsorted(ordered, x).astype(np.int32)) for x in wide]
 
 

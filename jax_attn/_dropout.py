@@ -33,18 +33,36 @@ def gain(rate: float) -> float:
     return 1 / (1 - rate) if rate < 1 else 0.0
 
 
-def draw_words(rng: Any, logits_shape: tuple[int, ...], *, broadcast: bool) -> dict[str, Array]:
+def draw_words(
+    rng: Any,
+    logits_shape: tuple[int, ...],
+    *,
+    broadcast: bool,
+    positions: tuple[Array, Array] | None = None,
+) -> dict[str, Array]:
+    """The words of all queries and keys, or of those at the given positions."""
     batch, heads, queries, keys = logits_shape
+    rows, columns = positions or (jnp.arange(queries), jnp.arange(keys))
     for_queries, for_keys = jax.random.split(_as_threefry_key(rng))
-
-    def draw(key: Array, drawn: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-        return jnp.broadcast_to(jax.random.bits(key, drawn, jnp.uint32) | np.uint32(1), shape)
-
-    rows = (batch, heads, queries)
+    planes = (1, 1) if broadcast else (batch, heads)
+    first_rows = jnp.arange(planes[0] * planes[1], dtype=jnp.uint32) * jnp.uint32(queries)
+    query_words = _words(
+        for_queries, first_rows.reshape(*planes, 1) + rows.astype(jnp.uint32)[None, None]
+    )
     return {
-        "query_words": draw(for_queries, (queries,) if broadcast else rows, rows),
-        "key_words": draw(for_keys, (keys,), (batch, keys)),
+        "query_words": jnp.broadcast_to(query_words, (planes[0], heads, rows.shape[0])),
+        "key_words": _words(for_keys, columns.astype(jnp.uint32))[None],
     }
+
+
+def _words(key: Array, indices: Array) -> Array:
+    """What `jax.random.bits` has at those places, without drawing the others."""
+
+    def word(index: Array) -> Array:
+        halves = jax.random.key_data(jax.random.fold_in(key, index))
+        return (halves[0] ^ halves[1]) | np.uint32(1)
+
+    return jax.vmap(word)(indices.ravel()).reshape(indices.shape)
 
 
 def kept(rate: float, query_words: Array, key_words: Array) -> Array:

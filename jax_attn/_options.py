@@ -22,5 +22,8 @@ class Options:
     precision: Precision | None = None  # of float32 inputs only
     reproducible: bool = False
     requires_kernel: bool = False
+    in_plain_jax: bool = False  # on every platform
+    # Of the derivatives: the keys are only some of those that gave `out` and `lse`.
+    is_part: bool = False
     # Of the backward primitive: which of the gradients that cost extra work it is to give.
     extra_gradients: tuple[str, ...] = ()

@@ -1,6 +1,6 @@
 """The kernels' mathematics in plain JAX."""
 
-import functools
+import math
 from typing import Any
 
 import jax
@@ -8,78 +8,92 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _dropout
-from jax_attn._conversions import wide_dtype
+from jax_attn._operands import Arrays, axis_of, batch_shape, wide_dtype
 from jax_attn._options import Options
-from jax_attn._visibility import Arrays, live, positions, visible, zero_padding
+from jax_attn._visibility import live, positions, visible, zero_padding
 
 # How many logits `chunked_attention` holds at once, unless the smallest chunk has more.
 _CHUNK_LOGITS = 2**24
 _SMALLEST_CHUNK = 64
 
-# The axis of queries, in the operands that have one.
-_QUERY_AXES = {"query": 1, "query_segments": 1, "query_words": 2, "bias": 2, "mask": 2}
-
 
 def attention(operands: Arrays, options: Options, rows: Array | None = None) -> tuple[Array, Array]:
-    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T).
+    """Returns the output, (..., T, N, Hv), and the log-sum-exp, (..., N, T).
 
     If the operands hold only some of the queries, `rows` gives their positions.
     """
-    query, value = operands["query"], operands["value"]
-    batch, queries, heads, head_size = query.shape
-    _, keys, key_heads, value_head_size = value.shape
-    groups = (key_heads, heads // key_heads)
-    rows = positions(queries) if rows is None else rows
-    live_queries, live_keys = live(operands, "query", rows), live(operands, "key", positions(keys))
-    multiply = functools.partial(
-        jnp.einsum, precision=options.precision, preferred_element_type=wide_dtype(query)
-    )
+    if operands["query"].ndim == 4:
+        return _over_one_batch_axis(operands, options, rows)
+    entries = operands["query"].shape[0]
+    mapped = {name: x for name, x in operands.items() if x.shape[0] == entries}
+    shared = {name: x[0] for name, x in operands.items() if name not in mapped}
+    return jax.vmap(lambda own: attention(shared | own, options, rows))(mapped)
 
-    scores = multiply(
-        "btkgh,bskh->bkgts",
-        zero_padding(query, live_queries).reshape(batch, queries, *groups, head_size),
-        zero_padding(operands["key"], live_keys),
-    ).reshape(batch, heads, queries, keys)
-    weights, lse = _weights(_logits(scores, operands, options, rows), operands, options)
-    out = multiply(
+
+def _over_one_batch_axis(
+    operands: Arrays, options: Options, rows: Array | None
+) -> tuple[Array, Array]:
+    value = operands["value"]
+    weights, lse = weights_and_lse(operands, options, rows)
+    batch, heads, queries, keys = weights.shape
+    key_heads, value_head_size = value.shape[2:]
+    out = _product(
         "bkgts,bskh->btkgh",
-        weights.astype(value.dtype).reshape(batch, *groups, queries, keys),
-        zero_padding(value, live_keys),
+        weights.astype(value.dtype).reshape(batch, key_heads, heads // key_heads, queries, keys),
+        zero_padding(value, live(operands, "key", positions(keys))),
+        options,
     ).reshape(batch, queries, heads, value_head_size)
-    return zero_padding(out, live_queries).astype(query.dtype), lse
+    is_live = live(operands, "query", positions(queries) if rows is None else rows)
+    return zero_padding(out, is_live).astype(value.dtype), lse
+
+
+def weights_and_lse(
+    operands: Arrays, options: Options, rows: Array | None = None
+) -> tuple[Array, Array]:
+    """(B, N, T, S) and (B, N, T)."""
+    batch, queries, heads, head_size = operands["query"].shape
+    _, keys, key_heads, _ = operands["key"].shape
+    rows = positions(queries) if rows is None else rows
+    query = zero_padding(operands["query"], live(operands, "query", rows))
+    scores = _product(
+        "btkgh,bskh->bkgts",
+        query.reshape(batch, queries, key_heads, heads // key_heads, head_size),
+        zero_padding(operands["key"], live(operands, "key", positions(keys))),
+        options,
+    ).reshape(batch, heads, queries, keys)
+    return _weights(_logits(scores, operands, options, rows), operands, options)
+
+
+def _product(formula: str, a: Array, b: Array, options: Options) -> Array:
+    wide = wide_dtype(a)
+    return jnp.einsum(formula, a, b, precision=options.precision, preferred_element_type=wide)
 
 
 def _logits(scores: Array, operands: Arrays, options: Options, rows: Array) -> Array:
-    batch, _, _, keys = scores.shape
-    if (scales := operands.get("scales")) is None:
-        logits = scores * options.scale
+    if "scales" in operands:
+        logits = scores * operands["scales"].astype(scores.dtype)[:, None, None, None]
+    elif "score_scales" in operands:
+        logits = scores * operands["score_scales"].astype(scores.dtype)
     else:
-        scales = scales[:, None, None, None] if scales.ndim == 1 else scales
-        logits = scores * scales.astype(scores.dtype)
+        logits = scores * options.scale
     if options.soft_cap is not None:
         logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
     if "bias" in operands:
-        logits += _for_each_entry(operands["bias"].astype(scores.dtype), batch)
-    is_seen = visible(operands, options, rows, keys)
+        logits += operands["bias"].astype(scores.dtype)
+    is_seen = visible(operands, options, rows, scores.shape[-1])
     if "mask" in operands:
-        is_seen &= _for_each_entry(operands["mask"], batch)
+        is_seen &= operands["mask"]
     return jnp.where(is_seen, logits, -jnp.inf)
-
-
-def _for_each_entry(array: Array, batch: int) -> Array:
-    """After `vmap`, neighbouring entries of the batch may share one of a bias or a mask."""
-    own = array.shape[0]
-    return array if own in (1, batch) else jnp.repeat(array, batch // own, axis=0)
 
 
 def _weights(logits: Array, operands: Arrays, options: Options) -> tuple[Array, Array]:
     if "sinks" in operands:
         sinks = operands["sinks"].astype(logits.dtype)[:, :, None, None]
         sinks = jnp.broadcast_to(sinks, (*logits.shape[:3], 1))
-        weights, lse = _softmax(jnp.concatenate([logits, sinks], axis=-1))
+        weights, lse = softmax(jnp.concatenate([logits, sinks], axis=-1))
         weights = weights[..., :-1]
     else:
-        weights, lse = _softmax(logits)
+        weights, lse = softmax(logits)
     if rate := options.dropout_rate:
         kept = _dropout.kept(rate, operands["query_words"], operands["key_words"])
         weights = jnp.where(kept, weights * _dropout.gain(rate), 0)
@@ -87,7 +101,7 @@ def _weights(logits: Array, operands: Arrays, options: Options) -> tuple[Array, 
 
 
 @jax.custom_jvp
-def _softmax(logits: Array) -> tuple[Array, Array]:
+def softmax(logits: Array) -> tuple[Array, Array]:
     """Weights and log-sum-exp; zeros and -inf, with zero gradients, for a row that is all -inf."""
     maximum = jnp.max(logits, axis=-1, keepdims=True, initial=-jnp.inf)
     empty = maximum == -jnp.inf
@@ -96,11 +110,11 @@ def _softmax(logits: Array) -> tuple[Array, Array]:
     return exponentials / total, (maximum + jnp.log(total))[..., 0]
 
 
-@_softmax.defjvp
+@softmax.defjvp
 def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     # Left to itself, JAX differentiates the division into a broadcast product, a sum and a
     # negation, which XLA's CPU back end in JAX 0.10.2 compiles to wrong numbers.
-    weights, lse = _softmax(*primals)
+    weights, lse = softmax(*primals)
     mean = jnp.einsum("...s,...s->...", weights, tangents[0], precision="highest")
     return (weights, lse), (
         weights * (tangents[0] - mean[..., None]),
@@ -110,22 +124,24 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
 
 def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]:
     """`attention`, some queries at a time. Memory is linear in T and S, in derivatives too."""
-    batch, queries, heads, _ = operands["query"].shape
-    keys = operands["key"].shape[1]
-    if not all(isinstance(size, int) for size in (batch, queries, heads, keys)):
-        return attention(operands, options)
-    size = max(_CHUNK_LOGITS // (batch * heads * keys), _SMALLEST_CHUNK)
-    if queries <= size:
+    query = operands["query"]
+    queries, heads = query.shape[-3:-1]
+    row_logits = math.prod(batch_shape("query", query)) * heads * operands["key"].shape[-3]
+    is_known = isinstance(row_logits, int) and isinstance(queries, int)
+    size = (
+        max(_CHUNK_LOGITS // max(row_logits, 1), _SMALLEST_CHUNK) if is_known else _SMALLEST_CHUNK
+    )
+    if isinstance(queries, int) and queries <= size:
         return attention(operands, options)
 
-    count = -(-queries // size)
+    count = (queries + size - 1) // size
     chunks, shared = {}, {}
     for name, x in operands.items():
-        if name in _QUERY_AXES and x.shape[_QUERY_AXES[name]] > 1:
-            chunks[name] = _split(x, _QUERY_AXES[name], count, size)
+        if (axis := axis_of(name, "t")) and x.shape[axis] != 1:
+            chunks[name] = _split(x, x.ndim + axis, count, size)
         else:
             # The loop sums its gradient over the chunks, which 16 bits would do badly.
-            shared[name] = x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+            shared[name] = x.astype(wide_dtype(x)) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
     @jax.checkpoint
     def attend(chunk_and_rows: tuple[Arrays, Array]) -> Any:
@@ -134,12 +150,15 @@ def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]
         return attention(narrow | chunk, options, rows)
 
     out, lse = jax.lax.map(attend, (chunks, positions(count * size).reshape(count, size)))
-    out = jnp.moveaxis(out, 0, 1).reshape(batch, count * size, heads, -1)
-    lse = jnp.moveaxis(lse, 0, 2).reshape(batch, heads, count * size)
-    return out[:, :queries], lse[:, :, :queries]
+    return _join(out, query.ndim - 3, queries), _join(lse, query.ndim - 2, queries)
 
 
 def _split(array: Array, axis: int, count: int, size: int) -> Array:
     padding = [(0, count * size - array.shape[axis] if i == axis else 0) for i in range(array.ndim)]
     shape = (*array.shape[:axis], count, size, *array.shape[axis + 1 :])
     return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
+
+
+def _join(chunks: Array, axis: int, length: int) -> Array:
+    moved = jnp.moveaxis(chunks, 0, axis)
+    return jax.lax.slice_in_dim(jax.lax.collapse(moved, axis, axis + 2), 0, length, axis=axis)

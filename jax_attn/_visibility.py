@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._operands import Arrays
 from jax_attn._options import Options
-
-Arrays = dict[str, Array]
 
 
 def positions(length: int) -> Array:

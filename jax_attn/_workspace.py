@@ -4,11 +4,8 @@ It covers every kernel family, as a program may run on another GPU than it was l
 launcher plans within what it is given.
 """
 
-from jax import Array
-
+from jax_attn._operands import Arrays
 from jax_attn._options import Options
-
-Arrays = dict[str, Array]
 
 HEAD_SIZE_BUCKETS = (64, 128, 256)
 

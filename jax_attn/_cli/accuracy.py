@@ -12,10 +12,8 @@ from jax import Array
 from jax_attn import _dropout, _reference
 from jax_attn._band import band
 from jax_attn._cli.workloads import Inputs, Workload
+from jax_attn._operands import Arrays, axes
 from jax_attn._options import Options
-from jax_attn._primitives.operands import AXES
-
-Arrays = dict[str, Array]
 
 # The order in which errors are reported: the output's, and then the gradients'.
 RESULTS = ("out", "query", "key", "value", "bias", "sinks")
@@ -40,8 +38,8 @@ def sample(name: str, array: Any, workload: Workload) -> Any:
     group = workload.heads // workload.key_heads
     entries = slice(None) if workload.bias or workload.sinks else slice(-1, None)
     kept = {"b": entries, "n": slice(-group, None), "k": slice(-1, None)}
-    axes = "n" if name == "sinks" else AXES[name].lower()
-    return array[tuple(kept.get(axis, slice(None)) for axis in axes)]
+    letters = "n" if name == "sinks" else f"b{axes(name).lower()}"
+    return array[tuple(kept.get(letter, slice(None)) for letter in letters)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -63,7 +61,7 @@ def expected_sample(workload: Workload, inputs: Inputs) -> Arrays:
     def attention(trained: Arrays) -> Array:
         operands = trained | {name: sample(name, x, workload) for name, x in fixed.items()}
         if "sinks" in trained:
-            operands["sinks"] = jnp.tile(trained["sinks"], (workload.batch, 1))
+            operands["sinks"] = trained["sinks"][None]
         return _reference.chunked_attention(operands, options)[0]
 
     def wide(name: str, array: Array) -> Array:

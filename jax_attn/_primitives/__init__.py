@@ -6,27 +6,30 @@ transpose of that is `backward`. So `grad` is one forward and one backward kerne
 """
 
 import jax
-import jax.numpy as jnp
-from jax import Array
 
-from jax_attn._options import Options
-from jax_attn._primitives import autodiff, batching, definitions, lowering
+from jax_attn._operands import Arrays, wide_dtype
+from jax_attn._primitives import autodiff, batching, lowering
+from jax_attn._primitives.autodiff import RESIDUAL_NAME
+from jax_attn._primitives.definitions import backward, forward
+from jax_attn._primitives.kernel_call import TARGETS
+
+__all__ = ["RESIDUAL_NAME", "TARGETS", "backward", "forward", "prepare"]
 
 autodiff.register()
 batching.register()
 lowering.register()
 
 
-def attention(operands: dict[str, Array], options: Options) -> tuple[Array, Array]:
-    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
-    narrow = {
-        name: operands[name].astype(jnp.float32) for name in ("scales", "sinks") if name in operands
+def prepare(operands: Arrays) -> Arrays:
+    """Gives the operands the types that the primitives take."""
+    wide = wide_dtype(operands["query"])
+    factors = {
+        name: operands[name].astype(wide) for name in ("scales", "sinks") if name in operands
     }
-    results = definitions.forward(_vary_alike(operands | narrow), options)
-    return results["out"], results["lse"]
+    return _vary_alike(operands | factors)
 
 
-def _vary_alike(operands: dict[str, Array]) -> dict[str, Array]:
+def _vary_alike(operands: Arrays) -> Arrays:
     """Under `shard_map`, a replicated operand's gradient is summed only if it is cast like this."""
     varying = {name: jax.typeof(x).manual_axis_type.varying for name, x in operands.items()}
     everywhere = frozenset().union(*varying.values())

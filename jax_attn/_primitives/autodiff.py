@@ -6,20 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_attn._options import Options
-from jax_attn._primitives.definitions import Names, Operation, backward, by_name, forward, tangent
-from jax_attn._primitives.operands import (
+from jax_attn._operands import (
     DIFFERENTIABLE,
     EXTRA_GRADIENTS,
     REMAINDER,
     Arrays,
     derivative,
+    is_per_score,
     primal,
+    sum_to,
 )
+from jax_attn._options import Options
+from jax_attn._primitives.definitions import Names, Operation, backward, by_name, forward, tangent
+from jax_attn._sharding import explicit
 
 RESIDUAL_NAME = "jax_attn_residuals"
 
@@ -63,8 +67,10 @@ def _jvp_of_formula(
     options: Options,
 ) -> tuple[list[Array], list[Array]]:
     operands, directions = by_name(names, primals), _nonzero(names, tangents)
+    types = operation.result_types(operands, options)
+    formula = functools.partial(operation.formula, options=options)
     results, result_tangents = jax.jvp(
-        lambda varied: operation.formula(operands | varied, options),
+        lambda varied: explicit.left_to_xla(formula, operands | varied, types),
         ({name: operands[name] for name in directions},),
         (directions,),
     )
@@ -85,12 +91,17 @@ def _transpose(
     given = _nonzero(operation.result_names(names, options), cotangents)
     if adjoint is backward:
         given["d_out"] = ad.instantiate_zeros(cotangents[0])  # the kernels always read it
-    asked = [
-        primal(name) for name, x in zip(names, arguments, strict=True) if ad.is_undefined_primal(x)
-    ]
-    extra = tuple(name for name in EXTRA_GRADIENTS if name in asked)
+    asked = {
+        name: x.aval for name, x in by_name(names, arguments).items() if ad.is_undefined_primal(x)
+    }
+    for name in filter(is_per_score, asked):  # its tangent may be mapped where it is not
+        shape = jnp.broadcast_shapes(point[primal(name)].shape, asked[name].shape)
+        point[primal(name)] = jnp.broadcast_to(point[primal(name)], shape)
+    extra = tuple(name for name in EXTRA_GRADIENTS if derivative(name) in asked)
     results = adjoint(point | given, dataclasses.replace(options, extra_gradients=extra))
     return [
-        results[name] if ad.is_undefined_primal(x) else None
-        for name, x in zip(names, arguments, strict=True)
+        explicit.placed_like(sum_to(results[name], asked[name].shape), asked[name])
+        if name in asked
+        else None
+        for name in names
     ]

@@ -1,4 +1,4 @@
-"""`vmap`: every operand and result starts with the batch axis, so a mapped axis folds into it."""
+"""`vmap` puts one more batch axis in front. It is 1 in what is not mapped, which is not copied."""
 
 import functools
 from collections.abc import Sequence
@@ -7,19 +7,19 @@ from typing import Any
 from jax import Array
 from jax.interpreters import batching
 
+from jax_attn._operands import derivative, has_whole_batch, is_per_score
 from jax_attn._options import Options
 from jax_attn._primitives.definitions import OPERATIONS, Names, Operation
-from jax_attn._primitives.operands import AXES, derivative, primal
 
 
 def register() -> None:
     for operation in OPERATIONS:
         batching.fancy_primitive_batchers[operation.primitive] = functools.partial(
-            _fold_into_batch, operation
+            _add_batch_axis, operation
         )
 
 
-def _fold_into_batch(
+def _add_batch_axis(
     operation: Operation,
     axis: Any,
     arrays: Sequence[Array],
@@ -33,19 +33,13 @@ def _fold_into_batch(
         results = bind(*arrays)
         return results, [None] * len(results)
 
-    result_names = operation.result_names(names, options)
-    folded, own_batches = [], {}
-    for name, x, mapped in zip(names, arrays, mapped_axes, strict=True):
-        # One plane of a bias or a mask serves any batch, unless each entry has its own derivative.
-        is_shared = mapped is None and AXES[primal(name)][0] == "B" and x.shape[0] == 1
-        if not is_shared or derivative(primal(name)) in (*names, *result_names):
-            x = batching.bdim_at_front(x, mapped, axis.size, mesh_axis=axis.explicit_mesh_axis)
-            own_batches[name] = x.shape[1]
-            x = x.reshape(axis.size * x.shape[1], *x.shape[2:])
-        folded.append(x)
+    def with_axis(name: str, array: Array, mapped: int | None) -> Array:
+        shapes_a_result = has_whole_batch(name) or (
+            is_per_score(name) and derivative(name) in operation.result_names(names, options)
+        )
+        if mapped is None and not shapes_a_result:
+            return array[None]
+        return batching.bdim_at_front(array, mapped, axis.size, mesh_axis=axis.explicit_mesh_axis)
 
-    unfolded = [
-        x.reshape(axis.size, own_batches.get(primal(name), own_batches["query"]), *x.shape[1:])
-        for name, x in zip(result_names, bind(*folded), strict=True)
-    ]
-    return unfolded, [0] * len(unfolded)
+    results = bind(*map(with_axis, names, arrays, mapped_axes))
+    return results, [0] * len(results)

@@ -8,15 +8,10 @@ import jax
 from jax import Array
 from jax.extend.core import Primitive
 
+from jax_attn._operands import REMAINDER, RESULTS, Arrays, derivative, result_type
 from jax_attn._options import Options
 from jax_attn._primitives import formulas
-from jax_attn._primitives.operands import (
-    REMAINDER,
-    RESULTS,
-    Arrays,
-    abstract_result,
-    derivative,
-)
+from jax_attn._sharding import explicit
 
 Names = tuple[str, ...]
 
@@ -31,7 +26,7 @@ class Operation:
     def __init__(
         self,
         name: str,
-        formula: Callable[[Arrays, Options], Arrays],
+        formula: Callable[..., Arrays],
         result_names: Callable[[Collection[str], Options], Names],
     ) -> None:
         self.name = name
@@ -49,9 +44,22 @@ class Operation:
     def in_order(self, results: dict[str, Any], names: Names, options: Options) -> list[Any]:
         return [results[name] for name in self.result_names(names, options)]
 
+    def result_types(self, operands: dict[str, Any], options: Options) -> dict[str, Any]:
+        return {name: result_type(name, operands) for name in self.result_names(operands, options)}
+
     def _abstract_eval(self, *avals: Any, names: Names, options: Options) -> list[Any]:
         operands = by_name(names, avals)
-        return [abstract_result(name, operands) for name in self.result_names(names, options)]
+        partition = explicit.partition_of(operands)
+        # Derived from the query's type, so that the axes over which it varies carry over.
+        return [
+            operands["query"].update(
+                shape=x.shape,
+                dtype=x.dtype,
+                sharding=partition.sharding(name, x.shape),
+                weak_type=False,
+            )
+            for name, x in self.result_types(operands, options).items()
+        ]
 
     def _run_eagerly(self, *arrays: Array, names: Names, options: Options) -> list[Array]:
         # Under `disable_jit`, the jitted function would come straight back here.

@@ -10,8 +10,9 @@ from jax.lax import Precision
 
 from jax_attn import _dropout, _visibility
 from jax_attn._backends import KERNEL_DTYPES, Backend
+from jax_attn._operands import Arrays, axis_of, result_type
 from jax_attn._options import Options
-from jax_attn._primitives.operands import AXES, Arrays, abstract_result, primal
+from jax_attn._primitives.folding import Folding
 from jax_attn._workspace import ceil_div
 
 _OPERANDS = {
@@ -24,6 +25,8 @@ _OPTIONAL_OPERANDS = (
     *("mask", "bias", "query_words", "key_words", "lse_remainder"),
 )
 _OPTIONAL_RESULTS = ("delta", "d_bias")
+_TARGET = "{prefix}_{operation}_v1"
+TARGETS = tuple(_TARGET.format(prefix=Backend.target_prefix, operation=name) for name in _OPERANDS)
 
 _WORD_BITS = 32
 _BIAS_TILE = 64
@@ -31,76 +34,94 @@ _FEWEST_TERMS_OF_A_PART = 16
 
 
 def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    call = _Call(backend, operands, options)
     names = ("out", "lse", *(["lse_remainder"] if "bias" in operands else []))
-    return _call(backend, "forward", operands, options, _types_of(names, operands))
+    return call.unfold(call.run("forward", call.types_of(*names)))
 
 
 def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
-    wanted = _types_of(("d_query", "d_key", "d_value"), operands)
+    call = _Call(backend, operands, options)
+    operands = call.operands
+    wanted = call.types_of("d_query", "d_key", "d_value")
     if "sinks" in options.extra_gradients:
         wanted["delta"] = jax.ShapeDtypeStruct(operands["lse"].shape, jnp.float32)
     if "bias" in options.extra_gradients:
         wanted["d_bias"] = _bias_gradient_parts(operands, backend.parallel_tiles)
-    results = _call(backend, "backward", operands, options, wanted)
+    results = call.run("backward", wanted)
 
     if "scales" in operands:
         results |= _split_scaled_query_gradient(results["d_query"], operands)
     if "delta" in results:
-        results["d_sinks"] = _sink_gradient(results["delta"], operands)
+        results["d_sinks"] = _sink_gradient(results.pop("delta"), operands)
     if "d_bias" in results:
         bias = operands["bias"]
         folded = [axis + 1 for axis in (2, 3) if bias.shape[axis] == 1]
         total = results["d_bias"].sum((0, *folded), keepdims=True)
         results["d_bias"] = total[0].astype(bias.dtype)
-    return results
+    return call.unfold(results)
 
 
-def _types_of(names: tuple[str, ...], operands: Arrays) -> dict[str, Any]:
-    avals = {name: jax.typeof(x) for name, x in operands.items()}
-    results = {name: abstract_result(name, avals) for name in names}
-    return {name: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for name, aval in results.items()}
+class _Call:
+    def __init__(self, backend: Backend, operands: Arrays, options: Options) -> None:
+        self._backend = backend
+        self._options = options
+        self._folding = Folding(operands)
+        self.operands = {name: self._folding.fold(name, x) for name, x in operands.items()}
 
+    def types_of(self, *names: str) -> dict[str, Any]:
+        return {name: result_type(name, self.operands) for name in names}
 
-def _call(
-    backend: Backend, operation: str, operands: Arrays, options: Options, wanted: dict[str, Any]
-) -> Arrays:
-    def padding(name: str, array: Any) -> int:
-        has_head = AXES.get(primal(name), "b")[-1] in "hv"
-        return -array.shape[-1] % backend.head_size_multiple if has_head else 0
+    def unfold(self, results: Arrays) -> Arrays:
+        return {name: self._folding.unfold(name, x) for name, x in results.items()}
 
-    given = {name: _for_kernel(name, x, padding(name, x)) for name, x in operands.items()}
-    types = [
-        x.update(shape=(*x.shape[:-1], x.shape[-1] + padding(name, x)))
-        for name, x in wanted.items()
-    ]
-    if (workspace := backend.workspace_floats(operation, given, options)) is not None:
-        types.append(jax.ShapeDtypeStruct((workspace,), jnp.float32))
+    def run(self, operation: str, wanted: dict[str, Any]) -> Arrays:
+        backend, options = self._backend, self._options
+        given = {
+            name: _for_kernel(name, x, self._padding(name, x)) for name, x in self.operands.items()
+        }
+        types = [
+            x.update(shape=(*x.shape[:-1], x.shape[-1] + self._padding(name, x)))
+            for name, x in wanted.items()
+        ]
+        if (workspace := backend.workspace_floats(operation, given, options)) is not None:
+            types.append(jax.ShapeDtypeStruct((workspace,), jnp.float32))
 
-    optional = [name for name in _OPTIONAL_OPERANDS if name in operands]
-    results = jax.ffi.ffi_call(f"{backend.target_prefix}_{operation}_v1", types)(
-        *(given[name] for name in (*_OPERANDS[operation], *optional)),
-        optional_operands=_presence(_OPTIONAL_OPERANDS, operands),
-        scale=np.float32(options.scale),
-        lower=np.int32(options.lower),
-        upper=np.int32(options.upper),
-        **_optional_attributes(options, _presence(_OPTIONAL_RESULTS, wanted)),
-        **backend.attributes(),
-    )
-    return {
-        name: x[..., : unpadded.shape[-1]]
-        for (name, unpadded), x in zip(wanted.items(), results, strict=False)
-    }
+        optional = [name for name in _OPTIONAL_OPERANDS if name in given]
+        target = _TARGET.format(prefix=backend.target_prefix, operation=operation)
+        results = jax.ffi.ffi_call(target, types)(
+            *(given[name] for name in (*_OPERANDS[operation], *optional)),
+            optional_operands=_presence(_OPTIONAL_OPERANDS, given),
+            scale=np.float32(options.scale),
+            lower=np.int32(options.lower),
+            upper=np.int32(options.upper),
+            **_optional_attributes(
+                options, _presence(_OPTIONAL_RESULTS, wanted), self._folding.key_sharers
+            ),
+            **backend.attributes(),
+        )
+        return {
+            name: x[..., : unpadded.shape[-1]]
+            for (name, unpadded), x in zip(wanted.items(), results, strict=False)
+        }
+
+    def _padding(self, name: str, array: Any) -> int:
+        has_head = name != "delta" and axis_of(name, "hv")
+        return -array.shape[-1] % self._backend.head_size_multiple if has_head else 0
 
 
 def _presence(order: tuple[str, ...], present: dict[str, Any]) -> np.uint32:
     return np.uint32(sum(1 << bit for bit, name in enumerate(order) if name in present))
 
 
-def _optional_attributes(options: Options, optional_results: np.uint32) -> dict[str, Any]:
+def _optional_attributes(
+    options: Options, optional_results: np.uint32, key_sharers: int
+) -> dict[str, Any]:
     """Left out where they say nothing, so that such a program also runs on older releases."""
     attributes: dict[str, Any] = {}
     if optional_results:
         attributes["optional_results"] = optional_results
+    if key_sharers != 1:
+        attributes["key_sharers"] = np.int32(key_sharers)
     if options.soft_cap is not None:
         attributes["soft_cap"] = np.float32(options.soft_cap)
     if options.dropout_rate:

@@ -1,13 +1,16 @@
-"""Lowering: an FFI call where the platform has a kernel for the call, and the formula otherwise."""
+"""On each shard: an FFI call if the platform has a kernel for it, and else the formula."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
-from jax_attn._backends import BACKENDS, Backend, fall_back
+import jax_attn
+from jax_attn._backends import BACKENDS, Backend, fall_back, on_gpu
+from jax_attn._operands import Arrays
 from jax_attn._options import Options
 from jax_attn._primitives import kernel_call
 from jax_attn._primitives.definitions import (
@@ -18,7 +21,7 @@ from jax_attn._primitives.definitions import (
     by_name,
     forward,
 )
-from jax_attn._primitives.operands import Arrays, abstract_result
+from jax_attn._sharding import auto, explicit
 
 _KERNEL_CALLS = {forward: kernel_call.forward, backward: kernel_call.backward}
 
@@ -26,35 +29,57 @@ _KERNEL_CALLS = {forward: kernel_call.forward, backward: kernel_call.backward}
 def register() -> None:
     for operation in OPERATIONS:
         for platform in (None, *BACKENDS):
-            compute = functools.partial(_compute, operation, platform)
-            mlir.register_lowering(operation.primitive, mlir.lower_fun(compute), platform=platform)
+            rule = functools.partial(_lower, operation, platform)
+            mlir.register_lowering(operation.primitive, rule, platform=platform)
 
 
-def _compute(
-    operation: Operation, platform: str | None, *arrays: Array, names: Names, options: Options
-) -> list[Array]:
-    operands = by_name(names, arrays)
-    if 0 in operands["query"].shape:  # as after a vmap over nothing
-        avals = by_name(names, [jax.typeof(x) for x in arrays])
-        empty = [abstract_result(name, avals) for name in operation.result_names(names, options)]
-        return [jnp.zeros(aval.shape, aval.dtype) for aval in empty]
-    if operation in _KERNEL_CALLS and (backend := _choose_backend(platform, operands, options)):
-        results = _KERNEL_CALLS[operation](backend, operands, options)
-    else:
-        results = operation.formula(operands, options)
-    return operation.in_order(results, names, options)
+def _lower(
+    operation: Operation,
+    platform: str | None,
+    context: mlir.LoweringRuleContext,
+    *values: Any,
+    names: Names,
+    options: Options,
+) -> Any:
+    avals = by_name(names, context.avals_in)
+    results = operation.result_types(avals, options)
+
+    def emit(compute: Callable[[Arrays], Arrays], context: mlir.LoweringRuleContext) -> Any:
+        def by_position(*arrays: Array) -> list[Array]:
+            return operation.in_order(compute(by_name(names, arrays)), names, options)
+
+        return mlir.lower_fun(by_position)(context, *values)
+
+    if explicit.applies_to(avals):
+        # Each shard binds the primitive again, as the mesh may have auto axes too.
+        on_shard = functools.partial(operation, options=options)
+        return emit(lambda operands: explicit.shard_by_shard(on_shard, operands, results), context)
+    if 0 in avals["query"].shape:  # as after a vmap over nothing
+        return emit(lambda _: {name: jnp.zeros_like(x) for name, x in results.items()}, context)
+
+    backend = _choose_backend(platform, avals, options) if operation in _KERNEL_CALLS else None
+    how = functools.partial(_KERNEL_CALLS[operation], backend) if backend else operation.formula
+    compute = functools.partial(how, options=options)
+    if (devices := auto.Devices.of(context)) is None:
+        return emit(compute, context)
+    kernels = backend and (backend.target_prefix, backend.attributes())
+    identity = repr((jax_attn.__version__, operation.name, names, options, kernels))
+    return emit(
+        lambda operands: auto.shard_by_shard(compute, operands, results, devices, identity),
+        devices.put_into(context),
+    )
 
 
-def _choose_backend(platform: str | None, operands: Arrays, options: Options) -> Backend | None:
+def _choose_backend(
+    platform: str | None, avals: dict[str, Any], options: Options
+) -> Backend | None:
+    if options.in_plain_jax:
+        return None
     if platform is None:
-        reason: str | None = "this platform has no kernels"
-        on_gpu = jax.default_backend() == "gpu"
-    else:
-        reason = BACKENDS[platform].refusal(
-            max(operands[name].shape[-1] for name in ("key", "value"))
-        )
-        on_gpu = platform != "cpu"
-        if reason is None:
-            return BACKENDS[platform]
-    fall_back(str(reason), required=options.requires_kernel, on_gpu=on_gpu)
-    return None
+        fall_back("this platform has no kernels", required=options.requires_kernel, warn=on_gpu())
+        return None
+    backend = BACKENDS[platform]
+    if reason := backend.refusal(max(avals[name].shape[-1] for name in ("key", "value"))):
+        fall_back(reason, required=options.requires_kernel, warn=platform != "cpu")
+        return None
+    return backend

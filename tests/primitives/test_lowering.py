@@ -103,8 +103,7 @@ def test_gradients_that_nobody_asks_for_are_not_computed():
 def test_exported_program_runs():
     inputs = Case.draw().inputs
     function = jax.jit(functools.partial(jax_attn.dot_product_attention, is_causal=True))
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jax_attn_forward_v1")]
-    stored = jax.export.export(function, disabled_checks=allowed)(*inputs)
+    stored = jax.export.export(function, disabled_checks=jax_attn.EXPORT_DISABLED_CHECKS)(*inputs)
     assert_close(stored.call(*inputs), function(*inputs))
 
 

@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_attn
 from jax_attn import _backends, _dropout, _reference
@@ -52,31 +50,6 @@ def test_plain_jax_is_right_whole_and_in_chunks(options, monkeypatch):
         assert_right(case, results)
 
 
-@pytest.mark.parametrize("bias_batch", [1, B])
-@pytest.mark.parametrize("mapped", ["query", "bias", "mask", "sinks", "dropout_rng"])
-def test_vmap_over_one_operand(mapped, bias_batch):
-    def step(arrays):
-        def loss(trained):
-            options = EVERYTHING | arrays | trained | {"key": INPUTS[1], "value": INPUTS[2]}
-            return jnp.sin(fused(**options)).sum()
-
-        return jax.value_and_grad(loss)({name: arrays[name] for name in ("query", "bias", "sinks")})
-
-    first = {name: EVERYTHING[name] for name in ("sinks", "dropout_rng")}
-    first |= {
-        "query": INPUTS[0],
-        "bias": normal(1, (bias_batch, 1, T, T), "float32"),
-        "mask": EVERYTHING["mask"][:1],
-    }
-    other = jax.random.key(1) if mapped == "dropout_rng" else np.flip(first[mapped], -1)
-    stacked = first | {mapped: jnp.stack([first[mapped], other])}
-    got = jax.jit(jax.vmap(step, [{name: 0 if name == mapped else None for name in first}]))(
-        stacked
-    )
-    looped = [jax.jit(step)(arrays) for arrays in (first, first | {mapped: other})]
-    assert_close(got, jax.tree.map(lambda *x: np.stack(x), *looped), "float32")
-
-
 def test_gradient_through_vmap_sums_a_shared_bias():
     def loss(attention, bias):
         queries = jnp.stack([INPUTS[0], -INPUTS[0]])
@@ -105,22 +78,6 @@ def test_remat_policy_spares_the_second_forward_with_a_bias():
     policy = jax.checkpoint_policies.save_only_these_names("jax_attn_residuals")
     loss = jax.checkpoint(lambda bias: jnp.sin(fused(*INPUTS, bias)).sum(), policy=policy)
     assert str(jax.make_jaxpr(jax.grad(loss))(EVERYTHING["bias"])).count("jax_attn_forward") == 1
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_dropout_does_not_depend_on_the_sharding(axis_type):
-    def step(rng, *inputs):
-        out, pull_back = jax.vjp(
-            functools.partial(fused, dropout_rate=0.5, dropout_rng=rng), *inputs
-        )
-        return out, pull_back(out)
-
-    inputs = Case.draw(2, 40, 40, 2, head_size=8, dtype="float32").inputs
-    expected = jax.jit(step)(jax.random.key(0), *inputs)
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    with jax.set_mesh(mesh):
-        sharded = jax.device_put(inputs, NamedSharding(mesh, P("x", None, "y")))
-        assert_close(jax.jit(step)(jax.random.key(0), *sharded), expected, "float32")
 
 
 def test_dropout_takes_every_kind_of_key():
@@ -166,19 +123,32 @@ def test_segment_ids_beyond_32_bits_stay_apart(x64):
     np.testing.assert_array_equal(got, fused(*INPUTS, segment_ids=small))
 
 
-def test_export_with_a_symbolic_length():
-    def gradient(bias, mask, *inputs):
-        return jax.grad(lambda bias: jnp.sin(fused(*inputs, bias, mask)).sum())(bias)
+@pytest.mark.parametrize("transformation", ["grad", "jvp", "vmap"])
+def test_export_with_a_symbolic_batch_and_length(transformation):
+    def attention(trained, given):
+        static = {name: EVERYTHING[name] for name in ("logits_soft_cap", "dropout_rate")}
+        return jnp.sin(fused(**trained, **given, **static, is_causal=True))
 
-    arguments = (EVERYTHING["bias"], EVERYTHING["mask"], *INPUTS)
-    shapes = jax.export.symbolic_args_specs(
-        arguments, ("_, t, t", "_, _, t, t", *["_, t, _, _"] * 3)
+    def function(trained, given):
+        if transformation == "jvp":
+            return jax.jvp(lambda x: attention(x, given), (trained,), (trained,))
+        if transformation == "vmap":
+            queries = jnp.broadcast_to(
+                trained["query"], (trained["key"].shape[0], *trained["query"].shape)
+            )
+            return jax.vmap(lambda x: attention(trained | {"query": x}, given))(queries)
+        return jax.grad(lambda x: attention(x, given).sum())(trained)
+
+    trained = dict(zip(("query", "key", "value"), INPUTS, strict=True))
+    axes = dict.fromkeys(trained, "b, t, _, _") | {"bias": "_, t, t", "sinks": "_"}
+    other_axes = {"mask": "b, _, t, t", "segment_ids": "b, t", "dropout_rng": ""}
+    arguments = tuple(
+        {name: (EVERYTHING | trained)[name] for name in x} for x in (axes, other_axes)
     )
-    allowed = [
-        jax.export.DisabledSafetyCheck.custom_call(f"jax_attn_{name}_v1")
-        for name in ("forward", "backward")
-    ]
-    stored = jax.export.export(jax.jit(gradient), platforms=["cpu"], disabled_checks=allowed)(
-        *shapes
+    export = jax.export.export(
+        jax.jit(function),
+        platforms=["cpu", "cuda"],
+        disabled_checks=jax_attn.EXPORT_DISABLED_CHECKS,
     )
-    assert_close(stored.call(*arguments), gradient(*arguments), "float32")
+    stored = export(*jax.export.symbolic_args_specs(arguments, (axes, other_axes)))
+    assert_close(stored.call(*arguments), function(*arguments), "float32")

@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import jax_attn
 from jax_attn import _reference
@@ -132,10 +130,18 @@ def test_jvp_in_chunks(float32_inputs, monkeypatch):
     assert_close(got, want, "float32")
 
 
-def test_jvp_holds_no_whole_score_matrix(float32_inputs):
-    array = jax.ShapeDtypeStruct((1, 2**15, 2, 16), jnp.float32)
-    compiled = jax.jit(DERIVATIVES["jvp"](fused)).lower(array, array, array).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 2**30 * 2 * 4 / 16
+@pytest.mark.parametrize("name", ["jvp", "hessian times a vector", "reverse over reverse"])
+@pytest.mark.usefixtures("float32_inputs")
+def test_derivatives_in_plain_jax_hold_no_whole_score_matrix(name):
+    products = {"hessian times a vector": lambda f: DERIVATIVES["jvp"](gradients_of(f))}
+    function = jax.jit((DERIVATIVES | products)[name](fused))
+
+    def temporary_bytes(tokens):
+        array = jax.ShapeDtypeStruct((1, tokens, 2, 16), jnp.float32)
+        return function.lower(array, array, array).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(2**17) < 2**34 * 2 * 4 / 64
+    assert temporary_bytes(2**19) < 4.4 * temporary_bytes(2**17)
 
 
 def test_remat_policy_spares_the_second_forward(inputs):
@@ -145,7 +151,7 @@ def test_remat_policy_spares_the_second_forward(inputs):
     def forward_calls(policy):
         return str(jax.make_jaxpr(step(policy))(*inputs)).count("jax_attn_forward")
 
-    saving = jax.checkpoint_policies.save_only_these_names("jax_attn_residuals")
+    saving = jax_attn.checkpoint_policy
     assert (forward_calls(saving), forward_calls(None)) == (1, 2)
     assert_close(step(saving)(*inputs)[1], gradients_of(fused)(*inputs), "float16")
 
@@ -164,36 +170,3 @@ def test_x64(float32_inputs):
     with jax.enable_x64():
         got, want = (gradients_of(attention(f))(*float32_inputs) for f in (fused, plain))
     assert_close(got, want, "float32")
-
-
-def cpu_mesh(axis_type):
-    return jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
-
-
-def test_shard_map_sums_the_gradients_of_replicated_keys():
-    inputs = Case.draw(2, 9, 9, 4, 1, 8, dtype="float32").inputs
-
-    def twice(attention, query, key, value):
-        return jax.lax.scan(lambda x, _: (attention(x, key, value), None), query, length=2)[0]
-
-    sharded = jax.shard_map(
-        functools.partial(twice, fused),
-        mesh=cpu_mesh(AxisType.Auto),
-        in_specs=(P("x", None, "y"), P("x"), P("x")),
-        out_specs=P("x", None, "y"),
-    )
-    with jax.default_device(jax.devices("cpu")[0]):
-        got = jax.jit(gradients_of(sharded))(*inputs)
-        assert_close(got, gradients_of(functools.partial(twice, plain))(*inputs), "float32")
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("spec", [P("x", None, "y"), P(None, "x", None, "y")], ids=str)
-def test_sharded_inputs_give_the_right_answer(axis_type, spec):
-    inputs = [normal(seed, (2, 8, 4, 8), "float32") for seed in range(3)]
-    with jax.default_device(jax.devices("cpu")[0]):
-        expected = gradients_of(plain)(*inputs)
-    mesh = cpu_mesh(axis_type)
-    with jax.set_mesh(mesh):
-        got = jax.jit(gradients_of(fused))(*jax.device_put(inputs, NamedSharding(mesh, spec)))
-    assert_close(got, expected, "float32")

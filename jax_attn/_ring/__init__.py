@@ -1,0 +1,148 @@
+"""Attention over a sequence that is sharded between devices, after Liu, Zaharia and Abbeel."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from jax_attn import _arguments, _dropout, _primitives
+from jax_attn._attention import Implementation, SegmentIds, Window, attend, for_kernels
+from jax_attn._merge import merge_wide
+from jax_attn._operands import Arrays, axis_of
+from jax_attn._options import Options
+from jax_attn._ring import passes
+from jax_attn._ring.layout import Ring, zigzag_order
+
+__all__ = ["ring_attention", "zigzag_order"]
+
+_LONGEST_SEQUENCE = 2**30  # so that the difference of two positions is far from overflowing
+
+
+def ring_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    axis_name: Hashable,
+    layout: Literal["contiguous", "zigzag"] = "contiguous",
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike = 0,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: ArrayLike | None = None,
+    broadcast_dropout: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
+) -> Array:
+    """This device's shard of `dot_product_attention` over the whole sequence.
+
+    Call it inside `jax.shard_map`. Keys and values go around the devices, each of which needs
+    memory in proportion to its shard. Causality, windows, lengths, the offset and dropout refer to
+    positions in the whole sequence, and are the same on all devices.
+
+    Args:
+      query: this device's (B, T, N, H).
+      key: its (B, S, K, H).
+      value: its (B, S, K, Hv).
+      axis_name: the mesh axis, or a tuple of them, over which tokens are sharded.
+      layout: `"contiguous"` if the shards follow one another. `"zigzag"` if the tokens were put in
+        `zigzag_order` before sharding, which balances causal work.
+      segment_ids: those of this device's tokens.
+
+    Returns:
+      The output for this device's queries, (B, T, N, Hv).
+    """
+    ring = Ring.of(axis_name, layout)
+    operands, options = _arguments.normalise(
+        query,
+        key,
+        value,
+        scale=scale,
+        is_causal=is_causal,
+        query_seq_lengths=query_seq_lengths,
+        key_value_seq_lengths=key_value_seq_lengths,
+        local_window_size=local_window_size,
+        implementation=implementation,
+        segment_ids=segment_ids,
+        query_offset=query_offset,
+        logits_soft_cap=logits_soft_cap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_rng=dropout_rng,
+        broadcast_dropout=broadcast_dropout,
+        precision=precision,
+        reproducible=reproducible,
+        token_axis_name=ring.axis_names,
+    )
+    _check(operands, ring)
+    batch, queries, heads, _ = operands["query"].shape
+    keys = operands["key"].shape[1]
+    if options.dropout_rate:
+        operands |= _dropout.draw_words(
+            dropout_rng,
+            (batch, heads, ring.devices * queries, ring.devices * keys),
+            broadcast=broadcast_dropout,
+            positions=(ring.positions(queries), ring.positions(keys)),
+        )
+
+    if 0 in (queries, heads, *operands["value"].shape):
+        out, _ = attend(operands, options, implementation)
+    elif implementation == "xla":
+        out = _around(operands, ring, dataclasses.replace(options, in_plain_jax=True))
+    else:
+        out = _around(operands, ring, for_kernels(operands, options))
+    return out.squeeze(tuple(range(4 - max(jnp.asarray(query).ndim, 1))))
+
+
+def _check(operands: Arrays, ring: Ring) -> None:
+    if "score_scales" in operands:
+        raise ValueError("scale must be one number, or one for each entry of the batch, in a ring")
+    for name in ("query", "key"):
+        length = operands[name].shape[1]
+        if length % ring.chunks != 0:
+            raise ValueError(
+                f'layout="zigzag" needs an even number of tokens in {name}, got {length}'
+            )
+        if length * ring.devices > _LONGEST_SEQUENCE:
+            raise ValueError(
+                f"{name} may have {_LONGEST_SEQUENCE} tokens on all devices together, "
+                f"got {length * ring.devices}"
+            )
+
+
+def _around(operands: Arrays, ring: Ring, options: Options) -> Array:
+    query = operands["query"]
+    if query.shape[-1] == 0:  # all scores are 0, which one channel of zeros gives too
+        one_channel = ((0, 0),) * 3 + ((0, 1),)
+        operands = operands | {
+            name: jnp.pad(operands[name], one_channel) for name in ("query", "key")
+        }
+    chunks = {name: _in_chunks(name, x, ring.chunks) for name, x in operands.items()}
+    sinks = chunks.pop("sinks", None)
+    prepared = _primitives.prepare(chunks | {"place": ring.own_place()})
+    place = prepared.pop("place")
+    out, lse = passes.attend(prepared, place, ring, options)
+    if sinks is not None:
+        sink_logits = jnp.zeros_like(lse) + sinks[:, :, None].astype(lse.dtype)
+        out, _ = merge_wide([out, jnp.zeros_like(out)], [lse, sink_logits])
+    return out.astype(query.dtype).reshape(*query.shape[:3], out.shape[-1])
+
+
+def _in_chunks(name: str, array: Array, chunks: int) -> Array:
+    """Makes the chunks a second batch axis."""
+    if (tokens := axis_of(name, "ts")) is None:
+        return array[:, None]
+    axis = array.ndim + tokens
+    shape = (*array.shape[:axis], chunks, array.shape[axis] // chunks, *array.shape[axis + 1 :])
+    return jnp.moveaxis(array.reshape(shape), axis, 1)

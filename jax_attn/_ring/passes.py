@@ -1,0 +1,152 @@
+"""The two trips around the ring.
+
+Queries stay, and everything that belongs to keys travels. Arrays have two batch axes here: the
+call's own, and the device's chunks. Left to autodiff, the loop would keep every visitor for the
+backward pass, so that pass sends them around again instead.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_attn import _band, _primitives
+from jax_attn._merge import merge_wide
+from jax_attn._operands import (
+    DIFFERENTIABLE,
+    Arrays,
+    axis_of,
+    derivative,
+    sum_to,
+    wide_dtype,
+)
+from jax_attn._options import INT32_MAX, Options
+from jax_attn._ring.layout import Ring
+
+Total = TypeVar("Total")
+OutAndLse = tuple[Array, Array]  # (B, chunks, T, N, Hv) and (B, chunks, T, N)
+
+_CHUNKS, _TOKENS = 1, 2
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def attend(operands: Arrays, place: Array, ring: Ring, options: Options) -> OutAndLse:
+    return _forward(operands, place, ring, options)[0]
+
+
+def _forward(operands: Arrays, place: Array, ring: Ring, options: Options) -> tuple[OutAndLse, Any]:
+    def visit(so_far: OutAndLse | None, visitors: Arrays, distance: Any) -> OutAndLse:
+        parts = [] if so_far is None else [so_far]
+        for _, call in _calls(operands | visitors, ring, options, place, distance):
+            results = _primitives.forward(call, options)
+            parts.append((results["out"], results["lse"].swapaxes(-1, -2)))
+        return merge_wide(*zip(*parts, strict=True))
+
+    out, lse = _go_around(visit, operands, ring, _distances(operands, ring, options))
+    out = out.astype(operands["query"].dtype)
+    results = (
+        checkpoint_name(out, _primitives.RESIDUAL_NAME),
+        checkpoint_name(lse, _primitives.RESIDUAL_NAME),
+    )
+    return results, (operands, place, results)
+
+
+def _backward(ring: Ring, options: Options, saved: Any, cotangents: OutAndLse) -> tuple[Any, None]:
+    operands, place, (out, lse) = saved
+    rows = {"out": out, "lse": lse.swapaxes(-1, -2)}
+    rows |= {"d_out": cotangents[0], "d_lse": cotangents[1].swapaxes(-1, -2)}
+    trained = [name for name in DIFFERENTIABLE if name in operands]
+    of_part = dataclasses.replace(options, is_part=True)
+
+    def visit(so_far: Arrays | None, visitors: Arrays, distance: Any) -> Arrays:
+        # The keys' sums follow them a step behind, so that no kernel waits for a transfer.
+        sums = {} if so_far is None else so_far | ring.send(_travelling(so_far), 1)
+        for turn, call in _calls(operands | visitors, ring, options, place, distance):
+            results = _primitives.backward(call | rows, of_part)
+            terms = {name: results[derivative(name)].astype(wide_dtype(out)) for name in trained}
+            terms |= _turned(_travelling(terms), -turn)
+            sums = jax.tree.map(jnp.add, sums, terms) if sums else terms
+        return sums
+
+    distances = _distances(operands, ring, options)
+    sums = _go_around(visit, operands, ring, distances)
+    gradients = {
+        name: sum_to(x, operands[name].shape).astype(operands[name].dtype)
+        for name, x in sums.items()
+    }
+    gradients |= ring.send(_travelling(gradients), -distances[-1])
+    return dict.fromkeys(operands) | gradients, None
+
+
+attend.defvjp(_forward, _backward)
+
+
+def _go_around(
+    visit: Callable[[Total | None, Arrays, Any], Total],
+    operands: Arrays,
+    ring: Ring,
+    distances: range,
+) -> Total:
+    """Folds over the visitors. Sending them on does not depend on the visit, and can overlap it."""
+    visitors = ring.send(_travelling(operands), distances[0])
+    total = visit(None, visitors, distances[0])
+    if len(distances) == 1:
+        return total
+
+    def step(state: tuple[Total, Arrays], distance: Array) -> tuple[tuple[Total, Arrays], None]:
+        total, visitors = state
+        upcoming = ring.send(visitors, 1)
+        return (visit(total, visitors, distance), upcoming), None
+
+    state = total, ring.send(visitors, 1)
+    if between := distances[1:-1]:
+        state, _ = jax.lax.scan(step, state, jnp.array(between, jnp.int32))
+    return visit(*state, distances[-1])
+
+
+def _distances(operands: Arrays, ring: Ring, options: Options) -> range:
+    if "bands" in operands:
+        return range(ring.devices)
+    queries, keys = (operands[name].shape[_TOKENS] for name in ("query", "key"))
+    return ring.distances(queries, keys, options.lower, options.upper)
+
+
+def _calls(
+    operands: Arrays, ring: Ring, options: Options, place: Array, distance: Any
+) -> Iterator[tuple[int, Arrays]]:
+    """A call pairs the chunks one to one, so the keys' chunks are turned until all have met."""
+    query_starts = ring.starts(place, operands["query"].shape[_TOKENS])[None]
+    key_starts = ring.starts(place - distance, operands["key"].shape[_TOKENS])[None]
+    for turn in range(ring.chunks):
+        call = operands | _turned(_travelling(operands), turn)
+        starts = query_starts, jnp.roll(key_starts, turn, _CHUNKS)
+        yield turn, _primitives.prepare(call | _in_chunk_coordinates(call, options, *starts))
+
+
+def _in_chunk_coordinates(
+    operands: Arrays, options: Options, query_starts: Array, key_starts: Array
+) -> Arrays:
+    moved = {
+        name: _band.add(operands[name], -starts)
+        for name, starts in (("query_lengths", query_starts), ("key_lengths", key_starts))
+        if name in operands
+    }
+    edges = jnp.unstack(operands["bands"], axis=-1) if "bands" in operands else None
+    if edges or (options.lower, options.upper) != (-INT32_MAX, INT32_MAX):
+        lower, upper = edges or (options.lower, options.upper)
+        shift = query_starts - key_starts
+        moved["bands"] = _band.as_operand(_band.add(lower, shift), _band.add(upper, shift))
+    return moved
+
+
+def _travelling(arrays: Arrays) -> Arrays:
+    return {name: x for name, x in arrays.items() if axis_of(name, "s")}
+
+
+def _turned(arrays: Arrays, turn: int) -> Arrays:
+    return {name: jnp.roll(x, turn, _CHUNKS) for name, x in arrays.items()} if turn else arrays

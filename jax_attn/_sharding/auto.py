@@ -1,0 +1,139 @@
+"""Auto mesh axes, on which XLA chooses the shardings while it compiles, and then calls back."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+
+from jax_attn._operands import Arrays, axes, batch_shape
+from jax_attn._sharding.partition import Partition
+from jax_attn._sharding.tiles import Tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """Among which XLA will partition a call.
+
+    Shardings only number their devices, so any will do. Asking JAX for the real ones would keep
+    every program with attention in it from being lowered for an abstract mesh.
+    """
+
+    stand_ins: tuple[jax.Device, ...]
+    # Not so inside a `shard_map` over some axes, where XLA numbers each instance's devices from 0.
+    are_all: bool
+
+    @classmethod
+    def of(cls, context: mlir.LoweringRuleContext) -> "Devices | None":
+        """None if there is nothing to partition, or XLA could not call back."""
+        module: Any = context.module_context
+        mesh_context = module.axis_context
+        if isinstance(mesh_context, mlir.SPMDAxisContext):
+            instances = math.prod(mesh_context.mesh.shape[x] for x in mesh_context.manual_axes)
+            count = mesh_context.mesh.size // instances
+        else:
+            instances, count = 1, getattr(mesh_context, "num_devices", 1)
+        # An exported program cannot hold a Python callback.
+        if count == 1 or module.lowering_parameters.for_export:
+            return None
+        # Under GSPMD, JAX 0.10.2 aborts while it prepares the callback's arguments.
+        if instances > 1 and not jax.config.jax_use_shardy_partitioner:
+            return None
+        backend = module.get_backend(optional=True)
+        devices = backend.devices() if backend else []
+        return cls(tuple(devices[:count]), instances == 1) if len(devices) >= count else None
+
+    def put_into(self, context: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+        mesh_context = mlir.ShardingContext(len(self.stand_ins), self.stand_ins)
+        return context.replace(
+            module_context=context.module_context.replace(axis_context=mesh_context)
+        )
+
+
+def shard_by_shard(
+    compute: Callable[[Arrays], Arrays],
+    operands: Arrays,
+    results: dict[str, Any],
+    devices: Devices,
+    identity: str,
+) -> Arrays:
+    """`identity` must tell `compute` from any other function of the same operands."""
+
+    def by_position(function: Callable[[Arrays], Arrays]) -> Callable[..., tuple[jax.Array, ...]]:
+        def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            # The callback runs wherever `compile` is called, perhaps under an explicit mesh.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                computed = function(dict(zip(operands, arrays, strict=True)))
+            return tuple(computed[name] for name in results)
+
+        return run
+
+    def split(_: Any, operand_types: Any, result_types: Any) -> Any:
+        given = dict(zip(operands, operand_types, strict=True))
+        partition = _follow(devices.stand_ins, given["query"], given["key"], result_types[0])
+        if not devices.are_all:
+            partition = partition.without_collectives(results, given["key"].shape)
+        result_shardings, operand_shardings = (
+            tuple(partition.sharding(name, x.shape) for name, x in arrays.items())
+            for arrays in (results, operands)
+        )
+        on_shard = by_position(partition.on_shard(compute, results))
+        return partition.mesh, on_shard, result_shardings, operand_shardings
+
+    def infer(*arguments: Any) -> Any:
+        """Only GSPMD, the older partitioner, asks this, and gives results with no sharding."""
+        mesh, operand_types, _ = arguments
+        return split(mesh, operand_types, [operand_types[list(operands).index("query")]])[2]
+
+    call = custom_partitioning(by_position(compute))
+    rule = _propagation_rule(operands, results, len(devices.stand_ins))
+    call.def_partition(split, infer, decode_shardings=False, sharding_rule=rule)
+    # The compilation cache sees nothing else of what the callback will lower.
+    with set_xla_metadata(jax_attn=identity):
+        return dict(zip(results, call(*operands.values()), strict=True))
+
+
+def _follow(devices: tuple[jax.Device, ...], query: Any, key: Any, result: Any) -> Partition:
+    """Of the query and the first result, which has its axes, the one in more shards leads."""
+    batch_axes = range(query.ndim - 3)
+    heads = query.ndim - 2
+    candidates = [Tiles.of(x, len(devices)).only((*batch_axes, heads)) for x in (query, result)]
+    leader = max(candidates, key=Tiles.count)
+    mesh = leader.fitting_mesh(devices)
+    key_tiles = Tiles.of(key, len(devices)).only([heads])
+    return Partition.of(mesh, leader.placements(mesh), key_tiles.placements(mesh), key.shape[heads])
+
+
+def _propagation_rule(operands: Arrays, results: dict[str, Any], devices: int) -> SdyShardingRule:
+    """Says which axes are to be sharded alike. XLA takes it as advice; `Partition` decides."""
+    heads, key_heads = operands["query"].shape[-2], operands["key"].shape[-2]
+    factor_of: dict[str, Any] = {"n": "heads", "k": "key_heads"}
+    sizes: dict[str, Any] = {}
+    if heads == key_heads:
+        factor_of["k"] = "heads"
+    elif key_heads > 1 and key_heads % math.gcd(heads, devices) == 0:  # shards keep whole groups
+        factor_of["n"] = CompoundFactor("key_heads", "group")
+        sizes["group"] = heads // key_heads
+
+    unsharded: list[str] = []
+
+    def mapping(name: str, array: Any) -> ArrayMapping:
+        factors: list[Any] = [f"batch{axis}" for axis in range(len(batch_shape(name, array)))]
+        factors += [factor_of.get(letter) for letter in axes(name).lower()]
+        for axis, size in enumerate(array.shape):
+            if size == 1 or factors[axis] is None:
+                unsharded.append(f"whole{len(unsharded)}")
+                factors[axis] = unsharded[-1]
+        return ArrayMapping(*factors)
+
+    mappings = [tuple(mapping(*item) for item in arrays.items()) for arrays in (operands, results)]
+    return SdyShardingRule(*mappings, need_replication_factors=tuple(unsharded), **sizes)

@@ -1,0 +1,79 @@
+"""Explicit mesh axes, on which an array's sharding is part of its type."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_attn._operands import Arrays
+from jax_attn._sharding.partition import MeshAxes, Partition
+
+
+def partition_of(operands: dict[str, Any]) -> Partition:
+    """Takes arrays or their types. Other kinds of mesh axes do not show in either."""
+    types = {name: _type(x) for name, x in operands.items()}
+    meshes = (aval.sharding.mesh for aval in types.values())
+    mesh = next((mesh for mesh in meshes if not mesh.empty), types["query"].sharding.mesh)
+    query, key = types["query"], types["key"]
+    return Partition.of(mesh, _placements(query), _placements(key), key.shape[-2])
+
+
+def applies_to(operands: dict[str, Any]) -> bool:
+    return bool(partition_of(operands).mesh.explicit_axes)
+
+
+def shard_by_shard(
+    compute: Callable[[Arrays], Arrays], operands: Arrays, results: dict[str, Any]
+) -> Arrays:
+    partition = partition_of(operands)
+
+    def specs(arrays: dict[str, Any]) -> dict[str, PartitionSpec]:
+        return {name: partition.sharding(name, x.shape).spec for name, x in arrays.items()}
+
+    placed = {name: _to(x, partition.sharding(name, x.shape)) for name, x in operands.items()}
+    return jax.shard_map(
+        partition.on_shard(compute, results),
+        mesh=partition.mesh,
+        axis_names=set(partition.mesh.explicit_axes),
+        in_specs=(specs(operands),),
+        out_specs=specs(results),
+        check_vma=False,
+    )(placed)
+
+
+def left_to_xla(
+    compute: Callable[[Arrays], Arrays], operands: Arrays, results: dict[str, Any]
+) -> Arrays:
+    """For plain JAX, whose reshapes and products would each need to be told their sharding."""
+    if not applies_to(operands):
+        return compute(operands)
+    partition = partition_of(operands)
+    shardings = {name: partition.sharding(name, x.shape) for name, x in results.items()}
+    mesh_axes = partition.mesh.explicit_axes
+    return jax.sharding.auto_axes(compute, axes=mesh_axes, out_sharding=shardings)(operands)
+
+
+def placed_like(array: Array, model: Any, axes: Iterable[int | None] | None = None) -> Array:
+    """Shards the array like `model`, an array or a type, or like the given axes of it."""
+    mesh = jax.typeof(array).sharding.mesh
+    if not mesh.explicit_axes:
+        return array
+    spec = _type(model).sharding.spec
+    if axes is not None:
+        spec = PartitionSpec(*(None if axis is None else spec[axis] for axis in axes))
+    return _to(array, NamedSharding(mesh, spec))
+
+
+def _type(array: Any) -> Any:
+    return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
+
+
+def _to(array: Array, sharding: NamedSharding) -> Array:
+    is_there = jax.typeof(array).sharding == sharding
+    return array if is_there else jax.sharding.reshard(array, sharding)
+
+
+def _placements(aval: Any) -> list[MeshAxes]:
+    return [x if isinstance(x, tuple) else () if x is None else (x,) for x in aval.sharding.spec]

@@ -1,0 +1,103 @@
+"""How a call's batch and heads are spread over a mesh, and what each shard then computes."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_attn._operands import Arrays, Shape, axes, axis_of
+
+MeshAxes = tuple[Any, ...]  # over which one axis of an array is sharded, major first
+
+_HEADS = -2  # of queries and of keys
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    mesh: Any
+    batch: tuple[MeshAxes, ...]
+    heads: MeshAxes
+    key_heads: MeshAxes  # a prefix of `heads`
+
+    @classmethod
+    def of(
+        cls, mesh: Any, query: Sequence[MeshAxes], key: Sequence[MeshAxes], key_heads: int
+    ) -> "Partition":
+        """Follows the query. Key heads that do not divide among its shards stay as they are."""
+        heads = query[_HEADS]
+        if key_heads % math.prod(mesh.shape[axis] for axis in heads) == 0:
+            return cls(mesh, tuple(query[:-3]), heads, heads)
+        is_prefix = heads[: len(key[_HEADS])] == key[_HEADS]
+        return cls(mesh, tuple(query[:-3]), heads, key[_HEADS] if is_prefix else ())
+
+    def sharding(self, name: str, shape: Shape) -> NamedSharding:
+        spec = (placement or None for placement in self._placements(name, shape))
+        return NamedSharding(self.mesh, PartitionSpec(*spec))
+
+    def without_collectives(self, results: dict[str, Any], key_shape: Shape) -> "Partition":
+        """Less the mesh axes over which shards would have to sum, or to know their own place."""
+        shared = {axis for name, x in results.items() for axis in self._sharing(name, x.shape)}
+        if key_shape[_HEADS] != 1:
+            shared.update(self.heads[len(self.key_heads) :])
+
+        def kept(placement: MeshAxes) -> MeshAxes:
+            return tuple(itertools.takewhile(lambda axis: axis not in shared, placement))
+
+        return Partition(
+            self.mesh, tuple(map(kept, self.batch)), kept(self.heads), kept(self.key_heads)
+        )
+
+    def on_shard(
+        self, compute: Callable[[Arrays], Arrays], results: dict[str, Any]
+    ) -> Callable[[Arrays], Arrays]:
+        """`compute` for one shard's operands. `results` has the types of the unsharded results."""
+
+        def run(operands: Arrays) -> Arrays:
+            key_heads = operands["key"].shape[_HEADS]
+            picks = self._key_heads_in_use(operands["query"].shape[_HEADS], key_heads)
+            if picks is None:
+                parts = compute(operands)
+            else:
+                picked = _on_key_heads(lambda x: x[..., picks, :], operands)
+                parts = _on_key_heads(lambda x: _put_back(x, picks, key_heads), compute(picked))
+            return {name: self._summed(name, parts[name], x.shape) for name, x in results.items()}
+
+        return run
+
+    def _placements(self, name: str, shape: Shape) -> list[MeshAxes]:
+        by_letter = {"n": self.heads, "k": self.key_heads}
+        placements = (*self.batch, *(by_letter.get(letter, ()) for letter in axes(name).lower()))
+        return [() if size == 1 else x for size, x in zip(shape, placements, strict=True)]
+
+    def _key_heads_in_use(self, heads: int, key_heads: int) -> Array | None:
+        """Where shards hold the same key heads: one for each run of this shard's query heads."""
+        sharing = self.heads[len(self.key_heads) :]
+        if not sharing or key_heads == 1:
+            return None
+        group = heads * jax.lax.axis_size(sharing) // key_heads
+        runs = jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)
+        return (jax.lax.axis_index(sharing) * heads + runs) // group
+
+    def _sharing(self, name: str, shape: Shape) -> MeshAxes:
+        own = sum(self._placements(name, shape), ())
+        return tuple(axis for axis in sum(self.batch, self.heads) if axis not in own)
+
+    def _summed(self, name: str, part: Array, shape: Shape) -> Array:
+        """A result that several shards hold is the gradient of something that they share."""
+        sharing = self._sharing(name, shape)
+        return jax.lax.psum(part, sharing) if sharing else part
+
+
+def _on_key_heads(change: Callable[[Array], Array], arrays: Arrays) -> Arrays:
+    return {name: change(x) if axis_of(name, "k") else x for name, x in arrays.items()}
+
+
+def _put_back(gradient: Array, picks: Array, key_heads: int) -> Array:
+    shape = (*gradient.shape[:_HEADS], key_heads, gradient.shape[-1])
+    return jnp.zeros(shape, gradient.dtype).at[..., picks, :].add(gradient)

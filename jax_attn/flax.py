@@ -1,0 +1,176 @@
+"""Puts jax_attn into Flax's attention layers. Importing this does not need Flax."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_attn import _arguments, _reference
+from jax_attn._attention import Implementation, SegmentIds, Window, dot_product_attention
+from jax_attn._conversions import as_array
+from jax_attn._operands import Arrays
+from jax_attn._sharding import explicit
+
+__all__ = ["attention_fn"]
+
+
+def attention_fn(
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: Window = None,
+    implementation: Implementation = None,
+    segment_ids: SegmentIds = None,
+    query_offset: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
+) -> Callable[..., Array]:
+    """The `attention_fn` for `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
+
+    The options are those of `dot_product_attention`. The mask, dropout and dtype come from the
+    layer. Attention is causal if either this call or the layer's asks for it, and the layer's
+    precision goes before this one. While a layer decodes, its query stands at the last key that its
+    mask shows, unless `query_offset` is given.
+    """
+    options = {
+        "scale": scale,
+        "is_causal": _arguments.static_flag(is_causal, "is_causal"),
+        "query_seq_lengths": query_seq_lengths,
+        "key_value_seq_lengths": key_value_seq_lengths,
+        "local_window_size": local_window_size,
+        "implementation": implementation,
+        "segment_ids": segment_ids,
+        "query_offset": query_offset,
+        "logits_soft_cap": logits_soft_cap,
+        "sinks": sinks,
+        "precision": precision,
+        "reproducible": reproducible,
+    }
+    return functools.partial(_attend, options)
+
+
+# Linen passes only the keywords that are named here, so `**kwargs` would lose the mask.
+def _attend(
+    options: dict[str, Any],
+    /,
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: PrecisionLike = None,
+    module: Any = None,
+    *,
+    is_causal: bool = False,
+    input_positions: Array | None = None,  # for a wrapper that rotates queries and keys
+    force_fp32_for_softmax: bool = False,  # it always is
+    qk_attn_weights_einsum: Callable[..., Array] | None = None,
+    attn_weights_value_einsum: Callable[..., Array] | None = None,
+) -> Array:
+    if qk_attn_weights_einsum or attn_weights_value_einsum:
+        raise ValueError(
+            "a fused kernel cannot call qk_attn_weights_einsum or attn_weights_value_einsum; "
+            "leave them unset, or keep Flax's attention_fn in this layer"
+        )
+    arrays = _promoted({"query": query, "key": key, "value": value}, dtype)
+    if bias is not None:
+        arrays["bias"] = as_array(bias, "bias")
+    if mask is not None:
+        arrays["mask"] = as_array(mask, "mask").astype(jnp.bool_)
+    from_layer = {
+        "is_causal": _arguments.static_flag(is_causal, "is_causal") or options["is_causal"],
+        "precision": options["precision"] if precision is None else precision,
+        "dropout_rate": 0.0 if deterministic else dropout_rate,
+        "broadcast_dropout": broadcast_dropout,
+    }
+
+    def on_one_batch_axis(arrays: Arrays, rng: Array | None) -> tuple[Array, Array | None]:
+        call: dict[str, Any] = options | from_layer | arrays | {"dropout_rng": rng}
+        if call["query_offset"] is None:
+            call["query_offset"] = 0 if is_causal else _position_of_first_query(arrays)
+        return dot_product_attention(**call), None if module is None else _weights(call)
+
+    out, weights = _over_batch_axes(on_one_batch_axis, arrays, dropout_rng, broadcast_dropout)
+    if module is not None:
+        _sow(module, weights)
+    return out
+
+
+def _promoted(values: dict[str, Any], dtype: DTypeLike | None) -> Arrays:
+    arrays = {name: as_array(x, name) for name, x in values.items()}
+    common = jnp.result_type(*arrays.values(), float) if dtype is None else dtype
+    return {name: x.astype(common) for name, x in arrays.items()}
+
+
+def _over_batch_axes(
+    attend: Callable[[Arrays, Any], Any], arrays: Arrays, rng: Any, shares_rng: bool
+) -> Any:
+    """Maps over all batch axes but the last. A reshape would copy a mask that lacks one."""
+    query = arrays["query"]
+    if query.ndim <= 4:
+        return attend(arrays, rng)
+    entries = query.shape[0]
+    mapped, shared = {}, {}
+    for name, x in arrays.items():
+        has_axis = x.ndim == query.ndim
+        if has_axis and x.shape[0] == entries:
+            mapped[name] = x
+        elif x.ndim > query.ndim or (has_axis and x.shape[0] != 1):
+            raise ValueError(
+                f"{name} must broadcast to the batch {query.shape[:-3]}, got {x.shape}"
+            )
+        else:
+            shared[name] = x[0] if has_axis else x
+
+    def on_entry(own: Arrays) -> Any:
+        is_shared = rng is None or shares_rng
+        own_rng = rng if is_shared else jax.random.fold_in(rng, jax.lax.axis_index(axis))
+        return _over_batch_axes(attend, shared | own, own_rng, shares_rng)
+
+    axis = object()
+    return jax.vmap(on_entry, axis_name=axis)(mapped)
+
+
+def _position_of_first_query(arrays: Arrays) -> int | Array:
+    """A decoding layer passes one query, its whole cache, and a mask that ends at the query."""
+    query, mask = arrays["query"], arrays.get("mask")
+    if mask is None or mask.ndim == 0 or query.ndim < 3 or query.shape[-3] != 1:
+        return 0
+    shown = jnp.expand_dims(mask, range(4 - mask.ndim))
+    places = jax.lax.broadcasted_iota(jnp.int32, (1, 1, 1, shown.shape[-1]), 3)
+    last = jnp.where(shown, places, 0).max((1, 2, 3), initial=0)
+    return last[0] if last.shape == (1,) else last
+
+
+def _weights(call: dict[str, Any]) -> Array:
+    """(B, N, T, S), before dropout. No kernel ever holds them, so they come from plain JAX."""
+    operands, options = _arguments.normalise(**call | {"dropout_rate": 0.0})
+    query, key = operands["query"], operands["key"]
+    shape = (query.shape[0], query.shape[2], query.shape[1], key.shape[1])
+    weights = explicit.left_to_xla(
+        lambda given: {"bias": _reference.weights_and_lse(given, options)[0].astype(query.dtype)},
+        operands,
+        {"bias": jax.ShapeDtypeStruct(shape, query.dtype)},  # whose axes they have
+    )["bias"]
+    return weights if call["query"].ndim == 4 else weights[0]
+
+
+def _sow(module: Any, weights: Array) -> None:
+    from flax import nnx
+
+    collection = nnx.Intermediate if isinstance(module, nnx.Module) else "intermediates"
+    module.sow(collection, "attention_weights", weights)
