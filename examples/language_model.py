@@ -1,21 +1,23 @@
-"""Generates text with a pretrained SmolLM2, written in Flax NNX, through jax_attn.
+"""Generates text with a pretrained SmolLM2, written in Flax NNX, from a paged cache.
 
     pip install ".[examples]"
-    python examples/language_model.py "What is the capital of France?"
+    python examples/language_model.py "What is the capital of France?" "Name three fruits."
 
-The model is SmolLM2-135M-Instruct (Hugging Face, Apache 2.0), a download of 270 MB.
+All questions are answered in one batch. The model is SmolLM2-135M-Instruct (Hugging Face,
+Apache 2.0), a download of 270 MB.
 """
 
 import argparse
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from huggingface_hub import snapshot_download
 from jax import Array
@@ -25,20 +27,41 @@ from tokenizers import CompiledTokenizer, Tokenizer
 import jax_attn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGE_SIZE = 16
 
-# Takes queries, a whole cache of keys and of values, and the position of the first query.
-Attention = Callable[[Array, Array, Array, Array], Array]
-Cache = list[tuple[Array, Array]]  # keys and values for each layer
+Pools = tuple[Array, Array]  # a layer's pages of keys and of values
 
 
-def our_attention(query: Array, keys: Array, values: Array, position: Array) -> Array:
-    return jax_attn.dot_product_attention(
-        query, keys, values, is_causal=True, query_offset=position
+class Chunk(NamedTuple):
+    """Where a pass's tokens belong. Sequence b has `counts[b]` of them, and then padding."""
+
+    page_table: Array
+    starts: Array
+    counts: Array
+
+    def positions(self, tokens: int) -> Array:
+        return self.starts[:, None] + jnp.arange(tokens)
+
+    def write(self, pool: Array, new: Array) -> Array:
+        positions = self.positions(new.shape[1])
+        pages = jnp.take_along_axis(self.page_table, positions // PAGE_SIZE, axis=1)
+        pages = jnp.where(positions < (self.starts + self.counts)[:, None], pages, len(pool))
+        return pool.at[pages, positions % PAGE_SIZE].set(new, mode="drop")
+
+
+Attention = Callable[[Array, Pools, Chunk], Array]
+
+
+def our_attention(query: Array, pools: Pools, chunk: Chunk) -> Array:
+    lengths = chunk.starts + chunk.counts
+    return jax_attn.paged_attention(
+        query, *pools, chunk.page_table, lengths, query_seq_lengths=chunk.counts
     )
 
 
-def stock_attention(query: Array, keys: Array, values: Array, position: Array) -> Array:
-    mask = jnp.arange(keys.shape[1]) <= position + jnp.arange(query.shape[1])[:, None]
+def stock_attention(query: Array, pools: Pools, chunk: Chunk) -> Array:
+    keys, values = (jax.lax.collapse(pool[chunk.page_table], 1, 3) for pool in pools)
+    mask = jnp.arange(keys.shape[1]) <= chunk.positions(query.shape[1])[:, None, :, None]
     return jax.nn.dot_product_attention(query, keys, values, mask=mask)
 
 
@@ -61,11 +84,11 @@ class Config:
         return self.hidden_size // self.num_attention_heads
 
 
-def rotate(x: Array, position: Array, theta: float) -> Array:
+def rotate(x: Array, positions: Array, theta: float) -> Array:
     """Rotary embedding, which pairs each channel of a head's first half with one of its second."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     frequencies = theta ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
-    angles = (position + jnp.arange(x.shape[1]))[:, None, None] * frequencies
+    angles = positions[:, :, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
         x.dtype
@@ -88,21 +111,21 @@ class Layer(nnx.Module):
         self.down_proj = linear(config.intermediate_size, width)
 
     def __call__(
-        self, x: Array, cache: tuple[Array, Array], position: Array, attention: Attention
-    ) -> tuple[Array, tuple[Array, Array]]:
+        self, x: Array, pools: Pools, chunk: Chunk, attention: Attention
+    ) -> tuple[Array, Pools]:
         normed = self.input_layernorm(x)
         query, key, value = (
             project(normed).reshape(*x.shape[:2], -1, self.config.head_size)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        query, key = (rotate(heads, position, self.config.rope_theta) for heads in (query, key))
-        keys = jax.lax.dynamic_update_slice_in_dim(cache[0], key, position, axis=1)
-        values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, position, axis=1)
-        x += self.o_proj(attention(query, keys, values, position).reshape(x.shape))
+        positions = chunk.positions(x.shape[1])
+        query, key = (rotate(heads, positions, self.config.rope_theta) for heads in (query, key))
+        pools = chunk.write(pools[0], key), chunk.write(pools[1], value)
+        x += self.o_proj(attention(query, pools, chunk).reshape(x.shape))
 
         normed = self.post_attention_layernorm(x)
         x += self.down_proj(jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed))
-        return x, (keys, values)
+        return x, pools
 
 
 class Model(nnx.Module):
@@ -112,19 +135,19 @@ class Model(nnx.Module):
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config.num_hidden_layers)])
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
-    def empty_cache(self, batch: int, capacity: int) -> Cache:
-        shape = (batch, capacity, self.config.num_key_value_heads, self.config.head_size)
-        zeros = jnp.zeros(shape, self.embed_tokens.embedding.dtype)
-        return [(zeros, zeros) for _ in self.layers]
+    def empty_cache(self, pages: int) -> list[Pools]:
+        shape = (pages, PAGE_SIZE, self.config.num_key_value_heads, self.config.head_size)
+        dtype = self.embed_tokens.embedding.dtype
+        return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self.layers]
 
     def __call__(
-        self, tokens: Array, cache: Cache, position: Array, attention: Attention
-    ) -> tuple[Array, Cache]:
-        """The logits after each of `tokens`, which begin at `position`, and the cache with them."""
+        self, tokens: Array, cache: list[Pools], chunk: Chunk, attention: Attention
+    ) -> tuple[Array, list[Pools]]:
+        """The logits after each of `tokens`, and the cache with them in it."""
         x, filled = self.embed_tokens(tokens), []
-        for layer, own_cache in zip(self.layers, cache, strict=True):
-            x, own_cache = layer(x, own_cache, position, attention)
-            filled.append(own_cache)
+        for layer, pools in zip(self.layers, cache, strict=True):
+            x, pools = layer(x, pools, chunk, attention)
+            filled.append(pools)
         return self.embed_tokens.attend(self.norm(x)), filled
 
 
@@ -147,37 +170,51 @@ def load(folder: Path, dtype: Any) -> tuple[Model, CompiledTokenizer]:
     return model, Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
 
 
-def chat_prompt(tokenizer: CompiledTokenizer, question: str) -> Array:
+def chat_prompt(tokenizer: CompiledTokenizer, question: str) -> list[int]:
     text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    return jnp.array([tokenizer.encode(text).ids], jnp.int32)
+    return list(tokenizer.encode(text).ids)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def generate(model: Model, prompt: Array, most_tokens: int, attention: Attention) -> Array:
-    """The likeliest token at each step. After the end of the text, the end token repeats."""
-    batch, length = prompt.shape
-    end = model.config.eos_token_id
+def batch_of(prompts: Sequence[Sequence[int]], most_tokens: int) -> tuple[Array, Chunk, int]:
+    """The padded tokens, where they belong, and how many pages all need to grow by so many."""
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    tokens = [[*prompt, *[0] * (lengths.max() - len(prompt))] for prompt in prompts]
+    pages = -(-(lengths + most_tokens) // PAGE_SIZE)
+    table = (pages.cumsum() - pages)[:, None] + np.arange(pages.max())
+    chunk = Chunk(jnp.asarray(table, jnp.int32), jnp.zeros_like(lengths), jnp.asarray(lengths))
+    return jnp.array(tokens, jnp.int32), chunk, int(pages.sum())
 
-    def goes_on(state: tuple[Array, Array, Cache]) -> Array:
-        count, answer, _ = state
-        return (count < most_tokens) & jnp.any(answer[:, count - 1] != end)
 
-    def step(state: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
-        count, answer, cache = state
-        last = answer[:, count - 1]
-        logits, cache = model(last[:, None], cache, length + count - 1, attention)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def generate(
+    model: Model, prompts: Array, chunk: Chunk, pages: int, most_tokens: int, attention: Attention
+) -> Array:
+    """The likeliest token at each step. After the end of a text, the end token repeats."""
+    batch, end = len(prompts), model.config.eos_token_id
+
+    def goes_on(state: tuple[Array, Array, list[Pools]]) -> Array:
+        count, answers, _ = state
+        return (count < most_tokens) & jnp.any(answers[:, count - 1] != end)
+
+    def step(state: tuple[Array, Array, list[Pools]]) -> tuple[Array, Array, list[Pools]]:
+        count, answers, cache = state
+        last = answers[:, count - 1]
+        # A sequence that has ended has no query, and so reads nothing.
+        latest = Chunk(chunk.page_table, chunk.counts + count - 1, jnp.int32(last != end))
+        logits, cache = model(last[:, None], cache, latest, attention)
         chosen = jnp.where(last == end, end, logits[:, 0].argmax(-1))
-        return count + 1, answer.at[:, count].set(chosen), cache
+        return count + 1, answers.at[:, count].set(chosen), cache
 
-    cache = model.empty_cache(batch, length + most_tokens)
-    logits, cache = model(prompt, cache, jnp.int32(0), attention)
-    answer = jnp.full((batch, most_tokens), end).at[:, 0].set(logits[:, -1].argmax(-1))
-    return jax.lax.while_loop(goes_on, step, (jnp.int32(1), answer, cache))[1]
+    logits, cache = model(prompts, model.empty_cache(pages), chunk, attention)
+    first = logits[jnp.arange(batch), chunk.counts - 1].argmax(-1)
+    answers = jnp.full((batch, most_tokens), end).at[:, 0].set(first)
+    return jax.lax.while_loop(goes_on, step, (jnp.int32(1), answers, cache))[1]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("question", nargs="?", default="What is attention in a transformer?")
+    examples = ["What is attention in a transformer?", "Name three fruits."]
+    parser.add_argument("questions", nargs="*", default=examples)
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--folder", type=Path, help="the model's files, instead of a download")
     parser.add_argument("--stock", action="store_true", help="use jax.nn's attention")
@@ -188,8 +225,10 @@ def main() -> None:
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     model, tokenizer = load(options.folder or download(), dtype)
     attention = stock_attention if options.stock else our_attention
-    answer = generate(model, chat_prompt(tokenizer, options.question), options.tokens, attention)
-    print(tokenizer.decode(answer[0].tolist(), skip_special_tokens=True))
+    prompts = [chat_prompt(tokenizer, question) for question in options.questions]
+    answers = generate(model, *batch_of(prompts, options.tokens), options.tokens, attention)
+    for question, answer in zip(options.questions, answers.tolist(), strict=True):
+        print(f"> {question}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from jax_attn import flax as flax  # not in __all__, where it would shadow Flax itself
 from jax_attn._attention import attention_with_lse, dot_product_attention
 from jax_attn._merge import merge_attention
+from jax_attn._paged import paged_attention
 from jax_attn._ring import ring_attention, zigzag_order
 from jax_attn._settings import EXPORT_DISABLED_CHECKS, checkpoint_policy
 from jax_attn._varlen import varlen_attention
@@ -19,6 +20,7 @@ __all__ = [
     "checkpoint_policy",
     "dot_product_attention",
     "merge_attention",
+    "paged_attention",
     "ring_attention",
     "varlen_attention",
     "zigzag_order",

@@ -41,16 +41,18 @@ def normalise(
     segment_ids: Any = None,
     query_offset: Any = 0,
     token_axis_name: Any = None,
+    keys_are_pool: Any = False,
 ) -> tuple[Arrays, Options]:
     """Returns the operands that are present, all at full rank, and the static options.
 
     `token_axis_name` is the mesh axis, if any, along which other devices have more of the tokens.
+    A pool has one entry, which serves the whole batch.
     """
     if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
         raise ValueError(
             f"implementation must be one of {_IMPLEMENTATIONS}, got {implementation!r}"
         )
-    operands = _queries_keys_values(query, key, value)
+    operands = _queries_keys_values(query, key, value, keys_are_pool)
     batch, queries, heads, head_size = operands["query"].shape
     _, keys, key_heads, _ = operands["key"].shape
     logits_shape = (batch, heads, queries, keys)
@@ -70,9 +72,9 @@ def normalise(
         if (dtype := operands["mask"].dtype) != jnp.bool_:
             raise TypeError(f"mask must be boolean, got {dtype}; an additive mask goes in bias")
     if query_seq_lengths is not None:
-        operands["query_lengths"] = _lengths(query_seq_lengths, "query_seq_lengths", batch)
+        operands["query_lengths"] = lengths(query_seq_lengths, "query_seq_lengths", batch)
     if key_value_seq_lengths is not None:
-        operands["key_lengths"] = _lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
+        operands["key_lengths"] = lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
     if segment_ids is not None:
         operands |= _segments(segment_ids, batch, queries, keys, token_axis_name)
     if sinks is not None:
@@ -117,7 +119,7 @@ def _rank4(value: Any, name: str) -> Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
-def _queries_keys_values(query: Any, key: Any, value: Any) -> Arrays:
+def _queries_keys_values(query: Any, key: Any, value: Any, keys_are_pool: bool) -> Arrays:
     query, key, value = _rank4(query, "query"), _rank4(key, "key"), _rank4(value, "value")
     if not jnp.issubdtype(query.dtype, jnp.floating):
         raise TypeError(f"query must have a floating-point dtype, got {query.dtype}")
@@ -126,7 +128,9 @@ def _queries_keys_values(query: Any, key: Any, value: Any) -> Arrays:
             raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
 
     batch, _, heads, head_size = query.shape
-    if (key.shape[0], key.shape[3]) != (batch, head_size):
+    if keys_are_pool and key.shape[3] != head_size:
+        raise ValueError(f"key_pages must have query's head size, {head_size}, got {key.shape[3]}")
+    if not keys_are_pool and (key.shape[0], key.shape[3]) != (batch, head_size):
         raise ValueError(
             f"key must have shape ({batch}, S, K, {head_size}) to match query {query.shape}, "
             f"got {key.shape}"
@@ -153,11 +157,11 @@ def _like_logits(value: Any, name: str, shape: tuple[int, ...]) -> Array:
     return array
 
 
-def _lengths(value: Any, name: str, batch: int) -> Array:
-    lengths = as_int32(value, name)
-    if lengths.shape != (batch,):
-        raise ValueError(f"{name} must have shape ({batch},), got {lengths.shape}")
-    return lengths
+def lengths(value: Any, name: str, batch: int) -> Array:
+    array = as_int32(value, name)
+    if array.shape != (batch,):
+        raise ValueError(f"{name} must have shape ({batch},), got {array.shape}")
+    return array
 
 
 def _segments(segment_ids: Any, batch: int, queries: int, keys: int, axis_name: Any) -> Arrays:

@@ -234,7 +234,8 @@ def attend(
 
 
 def is_empty(operands: Arrays) -> bool:
-    return any(0 in operands[name].shape for name in ("query", "value"))
+    needed = operands.keys() & {"query", "value", "page_table"}
+    return any(0 in operands[name].shape for name in needed)
 
 
 def for_kernels(operands: Arrays, options: Options) -> Options:

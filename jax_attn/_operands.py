@@ -13,7 +13,7 @@ Shape = tuple[Any, ...]  # of integers or symbolic sizes
 # Along those an array is whole or 1. Its other axes are:
 #
 #   t queries, s keys, n query heads, k key heads, h and v head sizes, e a band's edges,
-#   o the offsets of packed sequences. An axis in capitals may be 1 instead.
+#   o the offsets of packed sequences, p the pages of a sequence. One in capitals may be 1.
 #
 # "d_<name>" is a tangent or cotangent, and has the axes of <name>.
 _AXES = {
@@ -34,6 +34,7 @@ _AXES = {
     "score_scales": "NTS",
     "query_words": "nt",
     "key_words": "s",
+    "page_table": "p",
     "out": "tnv",
     "lse": "nt",
     "lse_remainder": "nt",

@@ -22,12 +22,30 @@ def attention(operands: Arrays, options: Options, rows: Array | None = None) -> 
 
     If the operands hold only some of the queries, `rows` gives their positions.
     """
+    operands = _without_pages(operands, options)
     if operands["query"].ndim == 4:
         return _over_one_batch_axis(operands, options, rows)
     entries = operands["query"].shape[0]
     mapped = {name: x for name, x in operands.items() if x.shape[0] == entries}
     shared = {name: x[0] for name, x in operands.items() if name not in mapped}
     return jax.vmap(lambda own: attention(shared | own, options, rows))(mapped)
+
+
+def _without_pages(operands: Arrays, options: Options) -> Arrays:
+    """Gathers each sequence's keys and values. Those before its window become zeros."""
+    if options.page_size is None or "page_table" not in operands:
+        return operands
+    size, table = options.page_size, operands["page_table"]
+    pages = jnp.clip(table, 0, operands["key"].shape[-3] // size - 1)
+    first_rows = jnp.repeat(pages * size, size, axis=-1)
+    tokens = jax.lax.broadcasted_iota(jnp.int32, first_rows.shape, table.ndim - 1)
+    rows = (first_rows + tokens % size)[..., None, None]
+    is_stale = (tokens < operands["bands"][..., :1])[..., None, None]
+    gathered = {
+        name: jnp.where(is_stale, 0, jnp.take_along_axis(operands[name], rows, -3, mode="clip"))
+        for name in ("key", "value")
+    }
+    return {name: x for name, x in operands.items() if name != "page_table"} | gathered
 
 
 def _over_one_batch_axis(
@@ -124,6 +142,7 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
 
 def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]:
     """`attention`, some queries at a time. Memory is linear in T and S, in derivatives too."""
+    operands = _without_pages(operands, options)
     query = operands["query"]
     queries, heads = query.shape[-3:-1]
     row_logits = math.prod(batch_shape("query", query)) * heads * operands["key"].shape[-3]

@@ -4,8 +4,12 @@ It covers every kernel family, as a program may run on another GPU than it was l
 launcher plans within what it is given.
 """
 
+from typing import Any
+
+from jax.core import max_dim, min_dim
+
 from jax_attn._operands import Arrays
-from jax_attn._options import Options
+from jax_attn._options import INT32_MAX, Options
 
 HEAD_SIZE_BUCKETS = (64, 128, 256)
 
@@ -13,6 +17,18 @@ _FEATURES = {"mask", "query_segments", "bias", "query_words"}
 _ALIGNMENT = 64  # of every piece
 _COUNTER_AND_ALIGNMENT = 4 * _ALIGNMENT
 _STATISTICS_PER_QUERY = 2
+
+# Of cpp/core/decoding.h and key_split.h.
+_MAX_DECODING_QUERIES = 16
+_KEY_TILE = 16
+_FEWEST_JOB_ROWS, _MOST_JOB_ROWS = 16, 64
+_JOB_COST, _SMALLEST_SHARE, _TEAM_SLOTS = 2, 2, 2
+# What the largest GPUs hold at once: blocks of the decoding kernel, and rows in them.
+_RESIDENT_BLOCKS, _RESIDENT_ROWS = 1280, 36864
+
+# Of cpp/core/tail_split.h. A part of fewer keys does not pay, and two waves of parts are enough.
+_FEWEST_KEYS_OF_A_PART = 512
+_TALLEST_TILE, _MOST_TAIL_ROWS = 192, 40960
 
 
 def ceil_div(size: int, divisor: int) -> int:
@@ -22,7 +38,7 @@ def ceil_div(size: int, divisor: int) -> int:
 def cuda_floats(operation: str, operands: Arrays, options: Options) -> int:
     floats = _COUNTER_AND_ALIGNMENT + _tables(operands, "query", "key")
     if operation == "forward":
-        return floats
+        return max_dim(floats + _split_tail(operands, options), _decoding(operands, options))
     floats += _tables(operands, "key", "query")
     batch, queries, heads, _ = operands["query"].shape
     is_hopper_dtype = operands["query"].dtype.itemsize == 2
@@ -33,6 +49,47 @@ def cuda_floats(operation: str, operands: Arrays, options: Options) -> int:
 
 def _widest_head(operands: Arrays) -> int:
     return max(operands["query"].shape[-1], operands["value"].shape[-1])
+
+
+def _decoding(operands: Arrays, options: Options) -> Any:
+    """What cpp/cuda/decoding/forward.cu takes, with whichever tiles need more."""
+    batch, queries, heads, _ = operands["query"].shape
+    _, keys, key_heads, value_head_size = operands["value"].shape
+    has_many_queries = isinstance(queries, int) and queries > _MAX_DECODING_QUERIES
+    if options.page_size:
+        keys = operands["page_table"].shape[1] * options.page_size
+    elif has_many_queries or options.reproducible or "query_offsets" in operands:
+        return 0
+    else:
+        queries = min_dim(queries, _MAX_DECODING_QUERIES)
+    rows, tiles = queries * (heads // key_heads), ceil_div(keys, _KEY_TILE)
+    jobs = batch * ceil_div(rows, _FEWEST_JOB_ROWS)
+    has_pattern = "mask" in operands or "query_segments" in operands
+    tables = jobs * (3 + (tiles if has_pattern else 0))
+
+    job_rows = min_dim(rows, _MOST_JOB_ROWS)
+    useful_teams = ceil_div(jobs * (tiles + _JOB_COST), _SMALLEST_SHARE)
+    resident = max_dim(min_dim(_RESIDENT_BLOCKS * job_rows, _RESIDENT_ROWS), key_heads * job_rows)
+    partial_rows = _TEAM_SLOTS * min_dim(useful_teams * key_heads * job_rows, resident)
+    return tables + partial_rows * (value_head_size + 2) + 5 * _ALIGNMENT
+
+
+def _split_tail(operands: Arrays, options: Options) -> Any:
+    """Room for the parts, wherever cpp/cuda/passes/tail.h might split."""
+    batch, queries, heads, _ = operands["query"].shape
+    _, keys, _, value_head_size = operands["value"].shape
+    has_features = operands.keys() & {*_FEATURES, "query_offsets"} or options.soft_cap is not None
+    if has_features or options.reproducible or options.page_size:
+        return 0
+    rows = batch * heads * (queries + _TALLEST_TILE)
+    has_band = "bands" in operands or (options.lower, options.upper) != (-INT32_MAX, INT32_MAX)
+    is_decoding = isinstance(queries, int) and queries <= _MAX_DECODING_QUERIES
+    is_short = isinstance(keys, int) and keys < 2 * _FEWEST_KEYS_OF_A_PART
+    has_many_waves = isinstance(rows, int) and batch * heads * queries > _MOST_TAIL_ROWS
+    if is_decoding or is_short or (has_band and has_many_waves):
+        return 0
+    parts = keys // _FEWEST_KEYS_OF_A_PART
+    return min_dim(rows * parts, _MOST_TAIL_ROWS) * (value_head_size + 2)
 
 
 def _packed_sequences(operands: Arrays) -> int:

@@ -1,6 +1,7 @@
 """Builds attention calls, runs them, and judges the results."""
 
 import dataclasses
+import functools
 import inspect
 
 import jax
@@ -122,6 +123,11 @@ class Case:
 
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), traced))
 
+    def run_forward(self):
+        """Only the output and the log-sum-exp."""
+        attend = functools.partial(jax_attn.attention_with_lse, implementation="fused")
+        return jax.device_get(jax.jit(functools.partial(attend, **self.options))(*self.inputs))
+
 
 def _root_mean_square(x):
     return np.sqrt(np.mean(np.square(x)))
@@ -137,9 +143,8 @@ def assert_right(case, results=None):
 
     # A float32 logit's absolute error is its weight's relative error.
     logit_roundoff = float(np.finfo(np.float32).eps) * (1 + largest_logit)
-    for name, got, want, size, plain_result in zip(
-        Results._fields, results, expected, sizes, plain, strict=True
-    ):
+    for name, got in zip(Results._fields[: len(results)], results, strict=True):
+        want, size, plain_result = (getattr(x, name) for x in (expected, sizes, plain))
         if want is None:
             assert got is None, name
             continue

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/element.h"
+#include "core/pages.h"
 #include "core/portability.h"
 #include "core/score_operands.h"
 #include "core/sequence.h"
@@ -74,6 +75,11 @@ struct Problem {
   Bias bias;
   Dropout dropout;
 
+  // Forward only, and without offsets, segments or a mask. `keys` is then what a row of the table
+  // has room for, and an entry of the keys and values is a whole pool.
+  Pages pages;
+
+  JAX_ATTN_INLINE int stored_keys() const { return pages ? pages.count * pages.size : keys; }
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
   JAX_ATTN_INLINE int key_head(int head) const {
     return query_heads == key_heads ? head : head / group_size();  // spares a GPU two divisions

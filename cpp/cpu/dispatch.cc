@@ -11,6 +11,8 @@
 namespace jax_attn::cpu {
 namespace {
 
+constexpr int64_t kTasksPerThread = 2;  // fewer would leave threads idle at the end
+
 std::vector<const Kernels*> usable_kernels() {
   std::vector<const Kernels*> usable;
 #if defined(__x86_64__)
@@ -71,9 +73,49 @@ void for_each_query_tile(const Problem& problem, const ThreadPool& pool, Body bo
   });
 }
 
+// Fills the jobs' lists, and returns their storage.
+std::vector<int> list_tiles(const Problem& problem, Jobs& jobs, const ThreadPool& pool) {
+  if (!problem.has_pattern()) return {};
+  std::vector<int> storage(jobs.count * (int64_t{jobs.list_size} + 1));
+  jobs.tile_counts = storage.data();
+  jobs.tile_lists = storage.data() + jobs.count;
+  parallel_for(pool, jobs.count, [&](int64_t index) {
+    const Job job = jobs.in_band(problem, index);
+    for (int tile = job.tiles_in_band().begin; tile < job.tiles_in_band().end; ++tile) {
+      if (shows_anything(problem, job, tile)) jobs.list_of(index)[jobs.tile_counts[index]++] = tile;
+    }
+  });
+  return storage;
+}
+
+void decode(const Kernels& kernels, const Problem& problem, const ForwardBuffers& buffers,
+            const ThreadPool& pool) {
+  constexpr int64_t kLeastHeadTiles = 64;  // less is done before another thread has woken up
+  SplitJobs split{Jobs::of(problem, kStripSize), problem.key_heads};
+  const Jobs& jobs = split.jobs;
+  const std::vector<int> lists = list_tiles(problem, split.jobs, pool);
+  const int64_t line_length = KeySplit::length_of(problem, jobs, {0, jobs.count});
+  const int teams = clamp<int64_t>(line_length * problem.key_heads / kLeastHeadTiles, 1,
+                                   kTasksPerThread * greater(pool.threads, 1));
+
+  std::vector<Interval> teams_of_jobs(jobs.count);
+  std::vector<float> outs(teams > 1 ? split.partial_rows(teams) * problem.value_head_size : 0);
+  std::vector<LogSum> log_sums(split.partial_rows(teams));
+  split.teams = teams_of_jobs.data();
+  const DecodingCall call{problem, buffers, split, {outs.data(), log_sums.data()}};
+  parallel_for(pool, teams, [&](int64_t team) {
+    KeySplit(line_length, teams).for_each_part(problem, jobs, team, {}, [&](const JobPart& part) {
+      if (team == part.teams.begin) teams_of_jobs[part.job_index] = part.teams;
+      kernels.decode(call, part);
+    });
+  });
+  for (int job = 0; job < jobs.count; ++job) {
+    if (teams_of_jobs[job].size() > 1) kernels.merge(call, job);
+  }
+}
+
 // A sequence is split in proportion to its share of all keys.
 int count_parts(const Problem& problem, const Sequence& sequence, int threads) {
-  constexpr int64_t kTasksPerThread = 2;  // fewer would leave threads idle at the end
   const int64_t all_keys = int64_t{problem.batch} * problem.keys * problem.key_heads;
   const int keys = sequence.keys.size();
   return greater<int64_t>(lesser<int64_t>(ceil_div(kTasksPerThread * threads * keys, all_keys),
@@ -109,6 +151,7 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
+  if (suits_decoding(problem)) return decode(kernels, problem, buffers, pool);
   for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
     kernels.forward(problem, buffers, tile, head);
   });

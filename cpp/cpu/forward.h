@@ -58,7 +58,7 @@ class ForwardTile {
     const int keys = block.streamed().size(), queries = block.strip().size();
     multiply<Into::kOverwrite>(scores_, key_.from(skipped_keys), query_[index],
                                {keys, queries, problem_.head_size});
-    if (problem_.soft_cap != 0.0f) block.apply_soft_cap(scores_, problem_.soft_cap_slope(scale_));
+    if (problem_.soft_cap != 0.0f) block.cap(scores_, problem_.soft_cap_slope(scale_));
     if (problem_.bias) {
       block.add_bias(scores_, scale_);
     } else {
@@ -71,24 +71,10 @@ class ForwardTile {
                                 {problem_.value_head_size, queries, keys});
   }
 
-  // Turns one vector of queries' logits into weights, and brings their output to the new maximum.
   void absorb(int strip, int lane, int keys) {
-    const View logits = scores_.from(0, lane);
     const int query = strip * kStripSize + lane;
-    const Floats previous = load(maximum_ + query);
-    Floats largest = previous;
-    for (int key = 0; key < keys; ++key) largest = maximum(largest, load(logits.at(key, 0)));
-
-    Floats sum{};
-    for_each_vector(logits, keys, kLanes, [&](Floats logit) {
-      const Floats weight = exp2((logit - largest) * kLog2E);
-      sum += weight;
-      return weight;
-    });
-
-    const Floats correction = exp2((previous - largest) * kLog2E);
-    store(maximum_ + query, largest);
-    store(sum_ + query, load(sum_ + query) * correction + sum);
+    const Floats correction =
+        absorb_logits(scores_.from(0, lane), keys, maximum_ + query, sum_ + query);
     for_each_vector(out_[strip].from(0, lane), problem_.value_head_size, kLanes,
                     [&](Floats x) { return x * correction; });
   }

@@ -3,6 +3,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/bias_gradient.h"
+#include "cpu/decoding.h"
 #include "cpu/forward.h"
 
 namespace jax_attn::cpu {
@@ -50,11 +51,21 @@ void bias_gradient(const BackwardCall& call, int tile) {
                [&]<class Element>(Element) { BiasGradientSum<Element>(call, tile).run(); });
 }
 
+void decode(const DecodingCall& call, const JobPart& part) {
+  with_element(call.problem.element_type,
+               [&]<class Element>(Element) { DecodingPart<Element>(call, part).run(); });
+}
+
+void merge(const DecodingCall& call, int job) {
+  with_element(call.problem.element_type,
+               [&]<class Element>(Element) { merge_job<Element>(call, job); });
+}
+
 }  // namespace
 
-#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                     \
-  const Kernels name##_kernels {                                              \
-    #name, forward, statistics, backward, store_query_gradient, bias_gradient \
+#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                    \
+  const Kernels name##_kernels {                                                             \
+    #name, forward, statistics, backward, store_query_gradient, bias_gradient, decode, merge \
   }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);

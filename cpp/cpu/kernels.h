@@ -4,11 +4,19 @@
 #include <cstdint>
 
 #include "core/buffers.h"
+#include "core/key_split.h"
 #include "core/problem.h"
 #include "core/slots.h"
 #include "cpu/config.h"
 
 namespace jax_attn::cpu {
+
+struct DecodingCall {
+  const Problem& problem;
+  const ForwardBuffers& buffers;
+  SplitJobs split;
+  PartialResults partials;
+};
 
 struct BackwardCall {
   const Problem& problem;
@@ -49,6 +57,9 @@ struct Kernels {
 
   // Writes one BiasGradientTile.
   void (*bias_gradient)(const BackwardCall&, int tile);
+
+  void (*decode)(const DecodingCall&, const JobPart&);
+  void (*merge)(const DecodingCall&, int job);
 };
 
 extern const Kernels baseline_kernels;

@@ -185,5 +185,27 @@ void multiply(View result, View a, View b, Extent extent) {
   }
 }
 
+// result = a * b', for a `b` with too few rows to fill a vector. The lanes then run along the sum,
+// which is taken up to a whole vector: both sides must be padded with zeros.
+void multiply_rows(View result, View a, View b, Extent extent) {
+  constexpr int kRows = 4;  // chains that hide one another's latency
+  for (int first = 0; first < extent.rows; first += kRows) {
+    const float* rows[kRows];
+    for (int i = 0; i < kRows; ++i) rows[i] = a.at(lesser(first + i, extent.rows - 1), 0);
+    for (int column = 0; column < extent.columns; ++column) {
+      Floats sums[kRows] = {};
+      for (int k = 0; k < extent.depth; k += kLanes) {
+        const Floats right = load(b.at(column, 0) + k);
+#pragma GCC unroll 4
+        for (int i = 0; i < kRows; ++i) sums[i] += load(rows[i] + k) * right;
+      }
+#pragma GCC unroll 4
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i < extent.rows) *result.at(first + i, column) = sum_of_lanes(sums[i]);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace jax_attn::cpu

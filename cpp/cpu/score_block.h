@@ -4,6 +4,7 @@
 #include "core/coverage.h"
 #include "core/problem.h"
 #include "cpu/matrix.h"
+#include "cpu/softmax.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -30,15 +31,8 @@ class ScoreBlock {
     for_each_vector(scores, streamed_.size(), strip_.size(), function);
   }
 
-  // score -> tanh(score * slope) / slope, where the slope is scale / cap.
-  void apply_soft_cap(View scores, float slope) const {
-    constexpr float kLimit = SoftCap::kPolynomialLimit;
-    const float reach = 1.0f / slope;
-    transform(scores, [=](Floats score) {
-      const Floats x = score * slope, square = x * x;
-      const Floats far = reach - 2.0f * reach / (1.0f + exp2(x * (2.0f * kLog2E)));
-      return square > kLimit * kLimit ? far : score * SoftCap::tanh_over_argument(square);
-    });
+  void cap(View scores, float slope) const {
+    apply_soft_cap(scores, streamed_.size(), strip_.size(), slope);
   }
 
   // score -> score * scale + bias.

@@ -40,6 +40,14 @@ JAX_ATTN_INLINE Ints lane_indices() {
   return indices;
 }
 
+JAX_ATTN_INLINE float sum_of_lanes(Floats vector) {
+  using Quarter = float __attribute__((vector_size(4 * sizeof(float))));
+  Quarter quarters[kLanes / 4];
+  __builtin_memcpy(quarters, &vector, sizeof vector);
+  for (int i = 1; i < kLanes / 4; ++i) quarters[0] += quarters[i];
+  return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+}
+
 // Ignores a NaN in `b`.
 JAX_ATTN_INLINE Floats maximum(Floats a, Floats b) { return b > a ? b : a; }
 

@@ -50,7 +50,7 @@ void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, in
   };
 
   if (problem.dropout) block.drop(d_weights);
-  if (problem.soft_cap != 0.0f) block.apply_soft_cap(scores, slope);
+  if (problem.soft_cap != 0.0f) block.cap(scores, slope);
   const float tanh_slope = of == GradientOf::kScaledScores ? slope : 0.0f;
   for_each_pair([=](float* score, float* d_weight, RowStatistics statistics, float) {
     const Floats tanh = load(score) * tanh_slope;

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cuda/decoding/attention.h"
 #include "cuda/sm80/attention.h"
 #include "cuda/sm90/attention.h"
 
@@ -46,7 +47,6 @@ void require_kernels(const Problem& problem, int family, const Device& device) {
 }
 
 bool takes_hopper(const Problem& problem, int family, const Device& device) {
-  require_kernels(problem, family, device);
   if (family == sm80::kComputeCapability || device.compute_capability != sm90::kComputeCapability ||
       problem.element_type == ElementType::kFloat32) {
     return false;
@@ -59,6 +59,8 @@ bool takes_hopper(const Problem& problem, int family, const Device& device) {
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, int family,
              LaunchContext context) {
+  require_kernels(problem, family, context.device);
+  if (decoding::try_forward(problem, buffers, context)) return;
   if (!takes_hopper(problem, family, context.device))
     return sm80::forward(problem, buffers, context);
   if constexpr (kHasHopperKernels) sm90::forward(problem, buffers, context);
@@ -66,6 +68,7 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, int family,
 
 void backward(const Problem& problem, const BackwardBuffers& buffers, int family,
               LaunchContext context) {
+  require_kernels(problem, family, context.device);
   const bool on_hopper =
       takes_hopper(problem, family, context.device) &&
       !(problem.reproducible && problem.widest_head() > sm90::kMaxReproducibleHeadSize);

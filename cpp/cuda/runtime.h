@@ -20,6 +20,12 @@ struct Device {
   int block_shared_bytes;  // the most that a block may ask for
 
   static Device describe(int ordinal);
+
+  // On one multiprocessor, as far as shared memory decides it.
+  int resident_blocks(int shared_bytes) const {
+    constexpr int kReservedBytes = 1024;
+    return (block_shared_bytes + kReservedBytes) / (shared_bytes + kReservedBytes);
+  }
 };
 
 // Describes a (batch, length, heads, head size) array of 16-bit elements to TMA. A box is `rows`
@@ -38,7 +44,16 @@ struct Grid {
   int blocks;
   int threads;
   int shared_bytes = 0;
+  bool starts_early = false;  // see ptx::wait_for_previous_kernel
 };
+
+// Not if it was compiled for a GPU before Hopper, even where the driver translates it for a later.
+template <class Params>
+bool can_start_early(void (*kernel)(Params)) {
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
+  return attributes.ptxVersion >= 90;
+}
 
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), Grid grid, cudaStream_t stream,
@@ -51,6 +66,9 @@ void launch(const char* name, void (*kernel)(Params), Grid grid, cudaStream_t st
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  if (grid.starts_early) config.attrs = &early_start, config.numAttrs = 1;
   check(cudaLaunchKernelEx(&config, kernel, params), name);
 }
 

@@ -1,6 +1,7 @@
 #include "ffi/call.h"
 
 #include "core/bias_gradient.h"
+#include "core/decoding.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
@@ -9,13 +10,14 @@ namespace {
 // Builds the problem from what the forward and the backward call have in common.
 class Decoder : public Reader {
  public:
-  explicit Decoder(const Call& call) : Reader(call) {
+  Decoder(const Call& call, bool takes_pages)
+      : Reader(call), is_paged_(takes_pages && has(kPageTable)) {
     const NamedBuffer queries = operand("query"), keys = operand("key"), values = operand("value");
     read_sizes(queries, values);
     read_attributes();
     query = array(queries, problem.query_layout());
-    key = array(keys, problem.key_layout().with_batch(problem.key_batch));
-    value = array(values, problem.value_layout().with_batch(problem.key_batch));
+    key = cache(keys, problem.head_size);
+    value = cache(values, problem.value_head_size);
   }
 
   void* array(const NamedBuffer& buffer, Layout layout) const {
@@ -46,6 +48,22 @@ class Decoder : public Reader {
     problem.dropout.key_words =
         optional<uint32_t>(kKeyWords, "key_words", DataType::U32, {batch, problem.keys});
     check_combination();
+  }
+
+  // Until here, `keys` was the length of a pool.
+  void read_page_table() {
+    if (!is_paged_) return;
+    if (problem.is_packed() || problem.has_pattern() || problem.bias || problem.dropout) {
+      reject("pages take no offsets, segments, mask, bias or dropout");
+    }
+    const NamedBuffer table = operand("page_table");
+    Pages& pages = problem.pages;
+    pages.per_entry = table.sizes<2>()[1];
+    if (int64_t{pages.per_entry} * pages.size > kMaxPosition || !has_countable_rows(problem)) {
+      reject("a paged call may have 2^30 keys for an entry, and 2^29 queries of all heads");
+    }
+    pages.table = table.data<int32_t>(DataType::S32, {problem.batch, pages.per_entry});
+    problem.keys = pages.per_entry * pages.size;
   }
 
   BiasGradient bias_gradient() {
@@ -81,7 +99,8 @@ class Decoder : public Reader {
 
   void read_sizes(const NamedBuffer& queries, const NamedBuffer& values) {
     const auto [batch, length, heads, head_size] = queries.sizes<4>();
-    const auto [value_batch, keys, key_heads, value_head_size] = values.sizes<4>();
+    const auto [value_batch, keys, key_heads, value_head_size] =
+        is_paged_ ? read_pool_sizes(values) : values.sizes<4>();
     if (heads % key_heads != 0) reject("the key heads must divide the query heads");
     type_ = queries.type();
     problem.element_type = queries.element_type();
@@ -97,6 +116,32 @@ class Decoder : public Reader {
     if (problem.key_sharers < 1 || batch % (int64_t{value_batch} * problem.key_sharers) != 0) {
       reject("the batch of the values, times key_sharers, must divide that of the queries");
     }
+  }
+
+  // As if each pool were one long sequence.
+  std::array<int, 4> read_pool_sizes(const NamedBuffer& values) {
+    std::array<int, 5> sizes{1};
+    if (values.rank() == 5) {
+      sizes = values.sizes<5>();
+    } else {
+      std::ranges::copy(values.sizes<4>(), sizes.begin() + 1);
+    }
+    const auto [pools, pages, page_size, heads, head_size] = sizes;
+    if (page_size % Pages::kSizeMultiple != 0 || int64_t{pages} * page_size > kMaxPosition) {
+      values.reject_shape("pages of a multiple of 16 tokens, and at most 2^30 in a pool");
+    }
+    problem.pages.size = page_size;
+    problem.pages.count = pages;
+    return {pools, pages * page_size, heads, head_size};
+  }
+
+  const void* cache(const NamedBuffer& buffer, int channels) const {
+    const int entries = problem.key_batch, heads = problem.key_heads;
+    const Pages& pages = problem.pages;
+    if (!is_paged_) return array(buffer, {entries, problem.keys, heads, channels});
+    return entries == 1 && buffer.rank() == 4
+               ? array(buffer, {pages.count, pages.size, heads, channels})
+               : buffer.data(type_, {entries, pages.count, pages.size, heads, channels});
   }
 
   void read_attributes() {
@@ -165,16 +210,18 @@ class Decoder : public Reader {
     return optional<int32_t>(which, name, DataType::S32, shape);
   }
 
+  const bool is_paged_;
   DataType type_;
 };
 
 }  // namespace
 
 Decoded<ForwardBuffers> decode_forward(const Call& raw) {
-  Decoder call(raw);
+  Decoder call(raw, /*takes_pages=*/true);
   const Problem& problem = call.problem;
   call.read_per_entry_operands();
   call.read_per_token_operands();
+  call.read_page_table();
   return call.with(ForwardBuffers{
       .query = call.query,
       .key = call.key,
@@ -185,7 +232,7 @@ Decoded<ForwardBuffers> decode_forward(const Call& raw) {
 }
 
 Decoded<BackwardBuffers> decode_backward(const Call& raw) {
-  Decoder call(raw);
+  Decoder call(raw, /*takes_pages=*/false);
   const Problem& problem = call.problem;
   BackwardBuffers buffers{};
   buffers.query = call.query;

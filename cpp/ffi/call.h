@@ -8,7 +8,8 @@
 //
 // With a bias, `lse_remainder` is the forward's third result and the backward's last operand. GPU
 // targets have a workspace as their last result. Key and value may have a smaller batch than
-// the query and their own gradients; see Problem.
+// the query and their own gradients; see Problem. With a page table, which only the forward target
+// takes, they are (pages, page size, heads, head size), perhaps with that batch in front.
 //
 //   required attributes  optional_operands u32, scale f32, lower i32, upper i32
 //   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,
@@ -47,6 +48,7 @@ enum OptionalOperand : uint32_t {
   kQueryWords = 1 << 12,
   kKeyWords = 1 << 13,
   kLseRemainder = 1 << 14,
+  kPageTable = 1 << 15,
 };
 
 // Likewise, of the backward target's `optional_results`.

@@ -31,6 +31,8 @@ class NamedBuffer {
 
   DataType type() const { return buffer_.element_type(); }
 
+  size_t rank() const { return buffer_.dimensions().size(); }
+
   ElementType element_type() const {
     if (type() == DataType::F32) return ElementType::kFloat32;
     if (type() == DataType::BF16) return ElementType::kBFloat16;

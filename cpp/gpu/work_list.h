@@ -6,6 +6,7 @@
 #include "core/problem.h"
 #include "core/schedule.h"
 #include "core/slots.h"
+#include "core/tail_split.h"
 #include "gpu/tile_stream.h"
 
 namespace jax_attn::gpu {
@@ -24,7 +25,9 @@ struct Plan {
   int first_row;
   int steps;  // of all its heads
   float scale;
+  int first_partial_row = -1;  // if it has only a part of the keys
 
+  JAX_ATTN_INLINE bool is_part() const { return first_partial_row >= 0; }
   JAX_ATTN_INLINE bool exists(Side side) const { return first_row < sequence.extent(side).size(); }
 };
 
@@ -54,6 +57,9 @@ struct WorkList {
   int heads_per_item;
   Anchor anchor;
   DeviceTables tables;
+  TailSplit tail = {};  // of a forward pass without tables
+
+  JAX_ATTN_INLINE int size() const { return schedule.size() - tail.items + tail.all_parts(); }
 
   // `shape` is a constant of the kernel, and so is not a member. `kMayHaveMap` likewise.
   template <bool kMayHaveMap>
@@ -73,6 +79,25 @@ struct WorkList {
       plan.steps = heads_per_item * stream<false>(plan, shape, head).candidates();
     }
     return plan;
+  }
+
+  // For a kernel that can write partial results. A part ends its keys early and takes fewer steps,
+  // so nothing that follows the plan needs to know.
+  template <bool kMayHaveMap>
+  JAX_ATTN_INLINE Plan plan_or_part(const Problem& problem, TileShape shape, int index) const {
+    const uint32_t within_tail = index - tail.first_item;
+    const bool is_part = within_tail < uint32_t(tail.all_parts());
+    Plan own = plan<kMayHaveMap>(problem, shape,
+                                 is_part ? tail.first_item + within_tail % tail.items : index);
+    if (!is_part) return own;
+    const Interval steps = tail.steps_of(within_tail / tail.items, own.steps);
+    if (!steps.empty()) {
+      const int last = stream<false>(own, shape, own.head).take_last().first;
+      own.sequence.visibility.columns = last + (1 - steps.begin) * shape.streamed;
+    }
+    own.steps = steps.size();
+    own.first_partial_row = within_tail * shape.held;
+    return own;
   }
 
   template <bool kMayHaveMap>

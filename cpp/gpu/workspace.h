@@ -20,6 +20,9 @@ class Workspace {
     return bytes_for<T>(count) <= left_;
   }
 
+  // Of four bytes, that so many pieces can certainly have between them.
+  int64_t words_left(int pieces) const { return (left_ - pieces * kAlignment) / 4; }
+
   template <class T>
   T* take(int64_t count) {
     const int64_t bytes = bytes_for<T>(count);

@@ -19,11 +19,11 @@ from jax_attn._options import Options
 RESULTS = ("out", "query", "key", "value", "bias", "sinks")
 
 
-def largest_error(workload: Workload) -> float:
+def largest_error(dtype: str) -> float:
     """A few times the rounding error of a right answer, and far below that of any wrong one."""
-    if workload.dtype == "float32":
+    if dtype == "float32":
         return 3e-3 if jax.default_backend() == "gpu" else 1e-5  # a GPU multiplies in TF32
-    return {"bfloat16": 8e-3, "float16": 1e-3}[workload.dtype]
+    return {"bfloat16": 8e-3, "float16": 1e-3}[dtype]
 
 
 def training_step(attention: Callable[[Arrays], Array], trained: Arrays, d_out: Array) -> Arrays:
@@ -71,7 +71,7 @@ def expected_sample(workload: Workload, inputs: Inputs) -> Arrays:
     return training_step(attention, trained, wide("out", inputs.d_out))
 
 
-def relative_errors(samples: dict[str, Any], expected: Arrays) -> list[float]:
+def relative_errors(samples: dict[str, Any], expected: dict[str, Any]) -> list[float]:
     """One for each of `samples`, which may be just the output. NaN counts as infinitely wrong."""
     pairs = [(samples[name], np.asarray(expected[name])) for name in RESULTS if name in samples]
     errors = [

@@ -1,24 +1,29 @@
 """Time the kernels beside every peer that imports."""
 
 import argparse
+import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import jax_attn
-from jax_attn._cli import accuracy, timing
+from jax_attn._cli import accuracy, decoding, timing
 from jax_attn._cli.contestants import CONTESTANTS, OURS, Contestant, Runner
+from jax_attn._cli.decoding import CPU_DECODING, GPU_DECODING, Decoding
 from jax_attn._cli.report import MODES, Report, Result
 from jax_attn._cli.workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload
 
-_WORKLOADS = {workload.name: workload for workload in GPU_WORKLOADS + CPU_WORKLOADS}
+_ON_GPU: tuple[Workload | Decoding, ...] = GPU_WORKLOADS + GPU_DECODING
+_ON_CPU: tuple[Workload | Decoding, ...] = CPU_WORKLOADS + CPU_DECODING
+_WORKLOADS = {workload.name: workload for workload in _ON_GPU + _ON_CPU}
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -59,7 +64,7 @@ def _first_line(error: Exception) -> str:
 def run(options: argparse.Namespace) -> int:
     device = jax.local_devices()[0]
     on_cpu = device.platform == "cpu"
-    names = options.workloads or [w.name for w in (CPU_WORKLOADS if on_cpu else GPU_WORKLOADS)]
+    names = options.workloads or [w.name for w in (_ON_CPU if on_cpu else _ON_GPU)]
     # A variant brings the workload that it varies.
     families = [(_WORKLOADS[name].varies or name, name) for name in names]
     workloads = [_WORKLOADS[name] for name in dict.fromkeys(itertools.chain(*families))]
@@ -72,14 +77,19 @@ def run(options: argparse.Namespace) -> int:
     results: list[Result] = []
     for number, base in enumerate(bases, 1):
         _progress(f"[{number}/{len(bases)}] {base.name}")
-        family = [
-            workload for workload in workloads if base.name in (workload.name, workload.varies)
-        ]
-        results += _measure(family, modules, options)
+        family: list[Any] = [w for w in workloads if base.name in (w.name, w.varies)]
+        measure = _measure_decoding if isinstance(base, Decoding) else _measure
+        results += measure(family, modules, options)
 
     title = f"{device.device_kind}, JAX {jax.__version__}, jax_attn {jax_attn.__version__}"
-    report = Report(workloads, results, "GFLOP/s" if on_cpu else "TFLOP/s")
+    report = Report(
+        [workload for workload in workloads if isinstance(workload, Workload)],
+        [result for result in results if result.mode != decoding.MODE],
+        "GFLOP/s" if on_cpu else "TFLOP/s",
+    )
     print(title, *report.tables(), sep="\n\n")
+    if decoded := [result for result in results if result.mode == decoding.MODE]:
+        print(f"\n{decoding.table(decoded)}")
     record = {
         "device": device.device_kind,
         "versions": {c.module: getattr(m, "__version__", None) for c, m in modules.items()}
@@ -128,15 +138,10 @@ def _measure(
             label = workload.name if workload.varies else contestant.name
             entry = Result(workload.name, mode, contestant.name)
             entries[label] = entry, workload
-            try:
+            with _entering(label, entry):
                 runner = contestant.build(modules[contestant], workload, mode, inputs[workload])
-                entry.relative_errors = _errors(runner, workload, expected[workload])
-                if max(entry.relative_errors) > accuracy.largest_error(workload):
-                    raise ArithmeticError(f"relative error {max(entry.relative_errors):.1e}")
+                _judge(entry, _errors(runner, workload, expected[workload]), workload.dtype)
                 runners[label] = runner
-            except Exception as error:  # peers refuse with exceptions of every kind
-                entry.failure = _first_line(error)
-                _progress(f"  {mode}, {label}: {entry.failure}")
         times = timing.race(runners, options.seconds, options.rounds)
         for label, seconds in times.items():
             entry, workload = entries[label]
@@ -144,6 +149,48 @@ def _measure(
         _progress(f"  {mode}: " + ", ".join(f"{label} {x:.3g} s" for label, x in times.items()))
         results += [entry for entry, _ in entries.values()]
     return results
+
+
+def _measure_decoding(
+    family: Sequence[Decoding], modules: dict[Contestant, Any], options: argparse.Namespace
+) -> list[Result]:
+    """Likewise, and a plain read of memory runs in those rounds too."""
+    names = [contestant.name for contestant in modules if contestant.name in decoding.CONTESTANTS]
+    reader, read_bytes = decoding.reader(jax.local_devices()[0].platform)
+    runners = {decoding.READING: reader}
+    reading = Result(family[0].name, decoding.MODE, decoding.READING)
+    entries = {decoding.READING: (reading, read_bytes, 1)}
+    for workload in family:
+        query, cache = workload.draw()
+        for name in [OURS] if workload.varies else names:
+            label = workload.name if workload.varies else name
+            entry = Result(workload.name, decoding.MODE, name)
+            entries[label] = entry, workload.live_bytes, decoding.CHAINED_CALLS
+            with _entering(label, entry):
+                attend = functools.partial(decoding.CONTESTANTS[name], workload)
+                runner = decoding.chain(attend, query, workload.as_given(cache))
+                _judge(entry, decoding.errors(runner, workload, query, cache), workload.dtype)
+                runners[label] = runner
+    for label, seconds in timing.race(runners, options.seconds, options.rounds).items():
+        entry, size, calls = entries[label]
+        entry.seconds, entry.bytes_per_second = seconds / calls, size * calls / seconds
+        _progress(f"  {label}: {entry.seconds:.3g} s")
+    return [entry for entry, _, _ in entries.values()]
+
+
+@contextlib.contextmanager
+def _entering(label: str, entry: Result) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # peers refuse with exceptions of every kind
+        entry.failure = _first_line(error)
+        _progress(f"  {entry.mode}, {label}: {entry.failure}")
+
+
+def _judge(entry: Result, relative_errors: list[float], dtype: str) -> None:
+    entry.relative_errors = relative_errors
+    if max(relative_errors) > accuracy.largest_error(dtype):
+        raise ArithmeticError(f"relative error {max(relative_errors):.1e}")
 
 
 def _errors(runner: Runner, workload: Workload, expected: accuracy.Arrays) -> list[float]:

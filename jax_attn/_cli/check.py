@@ -80,7 +80,7 @@ def _compare(workload: Workload) -> bool:
         name: accuracy.sample(name, x, workload) for name, x in jax.device_get(results).items()
     }
     errors = accuracy.relative_errors(samples, expected)
-    passed = max(errors) <= accuracy.largest_error(workload)
+    passed = max(errors) <= accuracy.largest_error(workload.dtype)
     label = f"{workload.dtype}, head {workload.head_size}, {workload.name}"
     columns = "".join(f"{error:9.1e}" for error in errors)
     print(f"{label:42}{columns:45}  {'ok' if passed else 'WRONG'}", flush=True)

@@ -19,11 +19,12 @@ class Result:
     contestant: str
     seconds: float | None = None
     flops_per_second: float | None = None
+    bytes_per_second: float | None = None  # in decoding, of live cache
     relative_errors: list[float] | None = None  # of out, and in a step of each gradient
     failure: str | None = None
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
@@ -43,7 +44,7 @@ class Report:
 
     def tables(self) -> list[str]:
         """In Markdown."""
-        tables = [self._against_peers(mode) for mode in MODES]
+        tables = [self._against_peers(mode) for mode in MODES if self.workloads]
         return [*tables, self._costs_of_options()] if self.variants else tables
 
     def _result(self, workload: Workload, mode: str, contestant: str) -> Result:
@@ -63,7 +64,7 @@ class Report:
             )
 
         rows = [[f"{self.unit} (relative time)", *MODES]]
-        return _markdown(
+        return markdown(
             rows + [[v.name, *(cell(v, mode) for mode in MODES)] for v in self.variants]
         )
 
@@ -76,7 +77,7 @@ class Report:
         ]
         rows.append(["geometric mean", *(self._mean(mode, name) for name in self.contestants)])
         rows.append(["largest error", *(self._error(mode, name) for name in self.contestants)])
-        return _markdown(rows)
+        return markdown(rows)
 
     def _speedup(self, workload: Workload, mode: str, peer: str) -> float | None:
         ours, theirs = self.rate(workload, mode, OURS), self.rate(workload, mode, peer)
@@ -103,6 +104,8 @@ class Report:
 
     def plot(self, path: Path, title: str) -> None:
         """Needs matplotlib."""
+        if not self.workloads:
+            raise ValueError("only the workloads with a training step are plotted")
         figure = importlib.import_module("matplotlib.figure").Figure(
             figsize=(max(6, 0.9 * len(self.workloads)), 7), layout="constrained"
         )

@@ -22,7 +22,7 @@ _OPERANDS = {
 _OPTIONAL_OPERANDS = (
     *("scales", "query_lengths", "key_lengths", "bands", "d_lse"),
     *("query_offsets", "key_offsets", "query_segments", "key_segments", "sinks"),
-    *("mask", "bias", "query_words", "key_words", "lse_remainder"),
+    *("mask", "bias", "query_words", "key_words", "lse_remainder", "page_table"),
 )
 _OPTIONAL_RESULTS = ("delta", "d_bias")
 _TARGET = "{prefix}_{operation}_v1"
@@ -85,6 +85,8 @@ class _Call:
         ]
         if (workspace := backend.workspace_floats(operation, given, options)) is not None:
             types.append(jax.ShapeDtypeStruct((workspace,), jnp.float32))
+        if options.page_size:
+            given |= {name: _as_pages(given[name], options.page_size) for name in ("key", "value")}
 
         optional = [name for name in _OPTIONAL_OPERANDS if name in given]
         target = _TARGET.format(prefix=backend.target_prefix, operation=operation)
@@ -140,6 +142,13 @@ def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
     if name == "bias" and array.dtype not in KERNEL_DTYPES:
         return array.astype(jnp.float32)
     return jnp.pad(array, ((0, 0),) * 3 + ((0, head_padding),)) if head_padding else array
+
+
+def _as_pages(pools: Array, page_size: int) -> Array:
+    """The caller's own shape, so that the reshapes cancel. XLA would fuse one that is left with the
+    update of the cache, which then could not be in place."""
+    entries, tokens, *head = pools.shape
+    return pools.reshape(*[entries] * (entries != 1), tokens // page_size, page_size, *head)
 
 
 def _as_bits(mask: Array) -> Array:

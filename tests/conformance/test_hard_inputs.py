@@ -179,7 +179,9 @@ def test_keys_past_32_bits(backend):
     query, key = normal(0, (1, 1, 8, 128), "bfloat16"), normal(1, (1, 2048, 8, 128), "bfloat16")
     queries, keys = ending_with(query, 1025), ending_with(key, 1025)
     assert keys.size > 2**31
-    np.testing.assert_array_equal(fused(queries, keys, keys)[-1:], fused(query, key, key))
+    alone = fused(query, key, key, reproducible=True)
+    np.testing.assert_array_equal(fused(queries, keys, keys, reproducible=True)[-1:], alone)
+    assert_close(fused(queries, keys, keys)[-1:], alone)  # by the decoding kernel
     if backend.is_gpu:  # two more such arrays are too much to ask of a host
         last = jax.jit(lambda *x: [g[-1:] for g in gradients_of_sum(*x)])(queries, keys, keys)
         assert_close(last, gradients_of_sum(query, key, key))

@@ -15,30 +15,47 @@ def _in_full_float32():
         yield
 
 
-@jax.jit(static_argnums=2)
-def logits_of(model, tokens, attention):
-    return model(tokens, model.empty_cache(*tokens.shape), jnp.int32(0), attention)[0]
+@jax.jit(static_argnums=(3, 4))
+def logits_of(model, tokens, chunk, pages, attention):
+    return model(tokens, model.empty_cache(pages), chunk, attention)[0]
 
 
-def agreed_answer(model, prompt, most_tokens):
-    """Generates with ours. One pass of stock attention over the text must choose the same."""
-    answer = lm.generate(model, prompt, most_tokens, lm.our_attention)
-    text = jnp.concatenate([prompt, answer], axis=1)
-    ours, stock = (np.asarray(logits_of(model, text, attention)) for attention in ATTENTIONS)
-    np.testing.assert_allclose(ours, stock, atol=2e-5 * np.abs(stock).max(), rtol=0)
-    is_end = answer == model.config.eos_token_id
-    is_chosen = np.cumsum(is_end, 1) - is_end == 0
-    choices = stock[:, prompt.shape[1] - 1 : -1].argmax(-1)
-    np.testing.assert_array_equal(answer[is_chosen], choices[is_chosen])
-    return answer
+def answers_to(model, prompts, most_tokens, attention):
+    return lm.generate(model, *lm.batch_of(prompts, most_tokens), most_tokens, attention).tolist()
+
+
+def agreed_answers(model, prompts, most_tokens):
+    """Generates with ours. One pass of stock attention over the texts must choose the same."""
+    answers = answers_to(model, prompts, most_tokens, lm.our_attention)
+    texts = lm.batch_of([a + b for a, b in zip(prompts, answers, strict=True)], 0)
+    ours, stock = (np.asarray(logits_of(model, *texts, attention)) for attention in ATTENTIONS)
+    end = model.config.eos_token_id
+    for prompt, answer, own, expected in zip(prompts, answers, ours, stock, strict=True):
+        own, expected = (x[: len(prompt) + most_tokens] for x in (own, expected))
+        np.testing.assert_allclose(own, expected, atol=2e-5 * np.abs(expected).max(), rtol=0)
+        chosen = answer[: answer.index(end) + 1] if end in answer else answer
+        assert chosen == expected[len(prompt) - 1 :][: len(chosen)].argmax(-1).tolist()
+    return answers
+
+
+def small_model():
+    return lm.Model(lm.Config(50, 32, 48, 2, 4, 2, 1e-5, 1e4, eos_token_id=0), nnx.Rngs(0))
 
 
 def test_small_random_model():
-    config = lm.Config(50, 32, 48, 2, 4, 2, 1e-5, 1e4, eos_token_id=0)
-    model = lm.Model(config, nnx.Rngs(0))
-    prompt = jax.random.randint(jax.random.key(0), (3, 7), 1, 50)
-    stock = lm.generate(model, prompt, 20, lm.stock_attention)
-    np.testing.assert_array_equal(agreed_answer(model, prompt, 20), stock)
+    model, random = small_model(), np.random.default_rng(0)
+    prompts = [random.integers(1, 50, length).tolist() for length in (7, 30, 1)]
+    answers = agreed_answers(model, prompts, 20)
+    assert answers == answers_to(model, prompts, 20, lm.stock_attention)
+    assert answers[:1] == answers_to(model, prompts[:1], 20, lm.our_attention)
+
+
+def test_generation_holds_the_cache_once():
+    model, most_tokens = small_model(), 2**16
+    batch = lm.batch_of([[1, 2, 3], [4]], most_tokens)
+    compiled = lm.generate.lower(model, *batch, most_tokens, lm.our_attention).compile()
+    cache_bytes = sum(x.nbytes for x in jax.tree.leaves(model.empty_cache(batch[2])))
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.2 * cache_bytes
 
 
 def test_pretrained_model():
@@ -47,5 +64,8 @@ def test_pretrained_model():
     except OSError as error:
         pytest.skip(f"{lm.MODEL} cannot be downloaded: {error}")
     model, tokenizer = lm.load(folder, jnp.float32)
-    answer = agreed_answer(model, lm.chat_prompt(tokenizer, "What is the capital of France?"), 24)
-    assert "Paris" in tokenizer.decode(answer[0].tolist())
+    questions = "What is the capital of France?", "Which planet do people live on? Answer briefly."
+    prompts = [lm.chat_prompt(tokenizer, question) for question in questions]
+    first, second = map(tokenizer.decode, agreed_answers(model, prompts, 24))
+    assert "Paris" in first
+    assert "Earth" in second

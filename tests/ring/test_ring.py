@@ -2,6 +2,8 @@
 
 import functools
 import re
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jax_attn._ring.layout import Ring
 from tests.cases import Case, assert_close, assert_right, normal
 from tests.meshes import collectives_in, cpu_mesh, kernel_shapes
 from tests.oracle import Results
+from tests.toolchain import ROOT
 
 B, T, N = 2, 96, 4
 TOKENS = P(None, "ring")
@@ -197,17 +200,33 @@ def test_on_a_mesh_of_two_axes(axis_type, axis_name, manual, spec):
     assert {np.prod(shape) for shape in kernel_shapes(compiled)} == {INPUTS[0].size // 4}
 
 
+def compiled_step(layout, devices, shard):
+    array = jax.ShapeDtypeStruct((1, devices * shard, 2, 32), jnp.float32)
+    return step_of(shards_of(layout, devices, is_causal=True)).lower(*[array] * 3).compile()
+
+
 @on_both_layouts
 def test_memory_follows_the_shard_and_only_neighbours_talk(layout):
-    def compiled(devices, shard):
-        array = jax.ShapeDtypeStruct((1, devices * shard, 2, 32), jnp.float32)
-        return step_of(shards_of(layout, devices, is_causal=True)).lower(*[array] * 3).compile()
-
-    short, long, smaller_ring = (compiled(*sizes) for sizes in ((4, 2**10), (4, 2**14), (3, 2**14)))
-    sizes = [x.memory_analysis().temp_size_in_bytes for x in (short, long, smaller_ring)]
+    short, long = (compiled_step(layout, 4, shard) for shard in (2**10, 2**14))
+    sizes = [x.memory_analysis().temp_size_in_bytes for x in (short, long)]
     assert sizes[1] < 16.5 * sizes[0]
-    assert sizes[1] < 1.25 * sizes[2]
     assert collectives_in(long) == {"collective-permute"}
+
+
+LONGER_RINGS = """
+import jax
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 16)
+from tests.ring.test_ring import LAYOUTS, compiled_step
+for layout in LAYOUTS:
+    print(*(compiled_step(layout, n, 2**14).memory_analysis().temp_size_in_bytes for n in (4, 16)))
+"""
+
+
+def test_memory_does_not_grow_with_the_ring():
+    output = subprocess.check_output([sys.executable, "-c", LONGER_RINGS], cwd=ROOT, text=True)
+    of_four, of_sixteen = np.array(output.split(), int).reshape(len(LAYOUTS), 2).T
+    np.testing.assert_allclose(of_sixteen, of_four, rtol=0.01)
 
 
 def equations_in(jaxpr, primitive):
@@ -278,7 +297,9 @@ def test_a_window_shortens_the_trip_to_what_brute_force_finds(chunks):
         shortest = (
             min(max((d - first) % devices for d in needed) + 1 for first in needed) if needed else 1
         )
-        trip = Ring("ring", devices, chunks).distances(*sizes, lower, upper)
+        trip = Ring(("ring",), ("ring",), tuple(range(devices)), chunks).distances(
+            *sizes, lower, upper
+        )
         assert needed <= {d % devices for d in trip}
         assert len(trip) == shortest
 

@@ -21,6 +21,14 @@ JAX_ATTN_DEVICE void copy_async(uint32_t destination, const void* source, bool e
   }
 }
 
+// Closes a group, of the copies that this thread has started since the last.
+JAX_ATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kGroups>
+JAX_ATTN_DEVICE void wait_for_all_but_latest_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroups) : "memory");
+}
+
 // For all that this thread has started.
 JAX_ATTN_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -62,6 +62,20 @@ JAX_ATTN_DEVICE void pin(T*& address) {
 JAX_ATTN_DEVICE void sync_warp() { __syncwarp(); }
 JAX_ATTN_DEVICE void sync_block() { __syncthreads(); }
 
+// Since Hopper, a kernel may be launched to start before the one in front of it has ended. It must
+// then wait before it reads what that one writes.
+JAX_ATTN_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+JAX_ATTN_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 JAX_ATTN_DEVICE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

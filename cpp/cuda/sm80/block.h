@@ -30,7 +30,7 @@ template <class Tiles, class Load, class Compute>
 JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Plan& plan, int head,
                                    Load load, Compute compute) {
   gpu::TileStream stream = work.stream<true>(plan, Tiles::shape(), head);
-  const int steps = work.steps<true>(plan, head, stream);
+  const int steps = Tiles::kSplitsTail ? plan.steps : work.steps<true>(plan, head, stream);
   if (steps == 0) return;
   // A tile of the bias is ragged if either side's is.
   const int first_row = Tiles::kStagesBias ? plan.first_row : 0;
@@ -112,8 +112,11 @@ JAX_ATTN_DEVICE void run_block(const Params& params) {
   static_assert(sizeof(Storage) <= Tiles::kSharedBytes, "the tiles must fit their GPUs");
   Storage& shared = ptx::shared_storage<Storage>();
   if (ptx::thread_index() == 0) {
-    shared.plan =
-        params.work.template plan<true>(params.problem, Tiles::shape(), ptx::block_index());
+    const gpu::WorkList& work = params.work;
+    const int index = ptx::block_index();
+    shared.plan = Tiles::kSplitsTail
+                      ? work.plan_or_part<true>(params.problem, Tiles::shape(), index)
+                      : work.plan<true>(params.problem, Tiles::shape(), index);
   }
   ptx::sync_block();
   if (shared.plan.exists(Tiles::kSide)) Block(params, shared).run();
@@ -121,7 +124,7 @@ JAX_ATTN_DEVICE void run_block(const Params& params) {
 
 template <class Tiles, class Block>
 cuda::Grid grid_for(const gpu::WorkList& work) {
-  return {work.schedule.size(), Tiles::kThreads, sizeof(typename Block::Storage)};
+  return {work.size(), Tiles::kThreads, sizeof(typename Block::Storage)};
 }
 
 template <class Tiles>

@@ -83,6 +83,8 @@ struct Tiles {
   using Math = MathT;
   using Features = FeaturesT;
   static constexpr bool kStagesBias = std::is_same_v<Features, gpu::Biased>;
+  static constexpr bool kSplitsTail =
+      kPass == Pass::kForward && std::is_same_v<Features, gpu::Patterned>;
   using Element = typename Math::Element;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr bool kSumsQueries =

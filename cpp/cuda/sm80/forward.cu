@@ -1,4 +1,5 @@
 // The portable forward kernel, and its launch.
+#include "cuda/passes/tail.h"
 #include "cuda/sm80/attention.h"
 #include "cuda/sm80/block.h"
 #include "cuda/sm80/staged_bias.h"
@@ -12,6 +13,7 @@ struct ForwardParams {
   Problem problem;
   ForwardBuffers buffers;
   gpu::WorkList work;
+  PartialResults partials;
 };
 
 template <class Tiles>
@@ -48,9 +50,14 @@ class ForwardBlock {
     if (plan_.steps > 0) attend();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      warp::ForwardResult<Element>(params_.problem, params_.buffers, plan_, rows_.first(i),
-                                   softmax_[i])
-          .store_output(out_[i]);
+      if (Tiles::kSplitsTail && plan_.is_part()) {
+        warp::store_part(params_.problem, params_.partials, plan_, rows_.first_in_tile(i),
+                         softmax_[i], out_[i]);
+      } else {
+        warp::ForwardResult<Element>(params_.problem, params_.buffers, plan_, rows_.first(i),
+                                     softmax_[i])
+            .store_output(out_[i]);
+      }
     }
   }
 
@@ -149,9 +156,18 @@ bool stages_bias(const Problem& problem) {
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
   with_tiles<Pass::kForward>(problem, [&]<class Tiles>(Tiles) {
-    const ForwardParams params{problem, buffers, plan_work<Tiles>(problem, context)};
+    ForwardParams params{problem, buffers, plan_work<Tiles>(problem, context)};
+    if constexpr (Tiles::kSplitsTail) {
+      const cuda::Device& device = context.device;
+      const int fitting = device.resident_blocks(sizeof(typename ForwardBlock<Tiles>::Storage));
+      const int workers = device.multiprocessors * lesser(Tiles::kResidentBlocks, fitting);
+      params.partials =
+          cuda::split_tail(params.work, problem, Tiles::shape(), workers, context.workspace);
+    }
     cuda::launch("the sm80 forward kernel", forward_kernel<Tiles>,
                  grid_for<Tiles, ForwardBlock<Tiles>>(params.work), context.stream, params);
+    cuda::merge_tail(params.work, problem, Tiles::shape(), buffers, params.partials,
+                     context.stream);
   });
 }
 

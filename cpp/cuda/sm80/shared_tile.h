@@ -51,6 +51,26 @@ class alignas(128) SharedTile {
             row * kPanelRowBytes + (chunk % kPanelChunks ^ swizzle) * kChunkBytes};
   }
 
+  // Starts copies of rows that may lie anywhere, by all `kThreads` of the block. `start_of(row)` is
+  // where one begins. All but `rows`, and the channels from `channels` on, become zeros.
+  template <int kThreads, bool kUnrolled, class StartOf>
+  JAX_ATTN_DEVICE void gather(Interval rows, int channels, StartOf start_of) {
+    static_assert(kRun == 2 && kRows * kChunks % kThreads == 0, "rows are in order, rounds whole");
+    constexpr int kRowThreads = lesser(kChunks, kThreads), kRowsAtOnce = kThreads / kRowThreads;
+    const uint32_t thread = ptx::held_thread_index() % kThreads;
+#pragma unroll(kUnrolled ? kRows : 1)
+    for (int first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
+      const int row = first_row + thread / kRowThreads;
+      const Element* const source = start_of(row);
+#pragma unroll
+      for (int first_chunk = 0; first_chunk < kChunks; first_chunk += kRowThreads) {
+        const int chunk = first_chunk + thread % kRowThreads;
+        ptx::copy_async<kChunkBytes>(cursor(row, chunk).address, source + chunk * kChunkElements,
+                                     rows.contains(row) && chunk * kChunkElements < channels);
+      }
+    }
+  }
+
   // A thread's share of the copies into such tiles from one array, by all `kThreads` of the block.
   template <int kThreads>
   class Feed {

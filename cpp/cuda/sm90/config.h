@@ -33,11 +33,18 @@ struct Heads {
 template <class Tiles, class FeaturesT = gpu::Plain>
 struct Kernel : Tiles {
   using Features = FeaturesT;
+  static constexpr bool kSplitsTail = false;
 
   static bool serves(const Problem& problem) {
     return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize &&
            Features::serves(problem);
   }
+};
+
+// A forward kernel that also takes parts of items. Its end costs every item a little more.
+template <class Whole>
+struct Splitting : Whole {
+  static constexpr bool kSplitsTail = true;
 };
 
 template <class Tiles>

@@ -1,5 +1,6 @@
 // The Hopper forward kernel, its choice of tiles and its launch.
 #include "cuda/passes/planning.h"
+#include "cuda/passes/tail.h"
 #include "cuda/sm90/attention.h"
 #include "cuda/sm90/forward_consumer.h"
 #include "cuda/sm90/forward_producer.h"
@@ -17,10 +18,8 @@ __global__ void __launch_bounds__(ForwardRoles<Tiles>::kThreads, 1)
 namespace {
 
 template <class Element, class Tiles>
-void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
-  const int token_bytes = (problem.head_size + problem.value_head_size) * kElementBytes;
-  const WorkSource work =
-      share_out(cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes}, context), context);
+void launch(const Problem& problem, const ForwardBuffers& buffers, const WorkSource& work,
+            PartialResults partials, const cuda::LaunchContext& context) {
   const auto map = [&](const void* data, Layout layout, int rows) {
     return cuda::make_tensor_map(data, layout, rows, problem.is_packed());
   };
@@ -31,11 +30,30 @@ void launch(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchC
       .value = map(buffers.value, problem.value_layout().with_batch(entries), Tiles::kStreamed),
       .problem = problem,
       .buffers = buffers,
-      .work = work};
+      .work = work,
+      .partials = partials};
   cuda::launch(
       "the sm90 forward kernel", forward_kernel<Element, Tiles>,
       persistent_grid<ForwardRoles<Tiles>, ForwardStorage<Element, Tiles>>(work, context.device),
       context.stream, params);
+}
+
+template <class Element, class Tiles>
+void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers,
+                     cuda::LaunchContext context) {
+  constexpr gpu::TileShape kShape = shape_of<Tiles>();
+  const int token_bytes = (problem.head_size + problem.value_head_size) * kElementBytes;
+  gpu::WorkList list = cuda::plan_work(problem, {kShape, token_bytes}, context);
+  if constexpr (std::is_same_v<typename Tiles::Features, gpu::Plain>) {
+    const PartialResults partials =
+        cuda::split_tail(list, problem, kShape, context.device.multiprocessors, context.workspace);
+    if (list.tail.items > 0) {
+      launch<Element, Splitting<Tiles>>(problem, buffers, share_out(list, context), partials,
+                                        context);
+      return cuda::merge_tail(list, problem, kShape, buffers, partials, context.stream);
+    }
+  }
+  launch<Element, Tiles>(problem, buffers, share_out(list, context), {}, context);
 }
 
 // The rows, real or not, that the busiest multiprocessor computes.
@@ -55,7 +73,9 @@ bool suits_short_tiles(const Problem& problem, const cuda::Device& device) {
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
   using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
   with_narrow_element(problem, [&]<class Element>(Element) {
-    const auto run = [&]<class Tiles>(Tiles) { launch<Element, Tiles>(problem, buffers, context); };
+    const auto run = [&]<class Tiles>(Tiles) {
+      plan_and_launch<Element, Tiles>(problem, buffers, context);
+    };
     if (Kernel<Forward64>::serves(problem) && !suits_short_tiles(problem, context.device)) {
       return run(Kernel<Forward64>{});
     }

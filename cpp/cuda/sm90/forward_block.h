@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "core/buffers.h"
+#include "core/partial_results.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
@@ -18,6 +19,7 @@ struct ForwardParams {
   Problem problem;
   ForwardBuffers buffers;
   WorkSource work;
+  PartialResults partials;
 };
 
 template <class Tiles>

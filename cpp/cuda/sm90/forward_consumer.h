@@ -27,9 +27,14 @@ class ForwardConsumer {
           LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
       Softmax softmax(scale.magnitude);
       out_.clear();
-      const Result result =
-          ptx::uniform(plan.steps) > 0 ? attend(plan, scale, softmax) : result_of(plan, softmax);
-      result.store_output(out_);
+      const bool has_keys = ptx::uniform(plan.steps) > 0;
+      if constexpr (Tiles::kSplitsTail) {
+        if (has_keys) attend(plan, scale, softmax, [] { return Absent{}; });
+        store_whole_or_part(plan, softmax);
+      } else {
+        const auto finish = [&] { return result_of(plan, softmax); };
+        (has_keys ? attend(plan, scale, softmax, finish) : finish()).store_output(out_);
+      }
       shared_.queue.pop(item);
     }
   }
@@ -42,7 +47,10 @@ class ForwardConsumer {
 
   // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
   // weights times its values. Its softmax then runs beside the products of the others.
-  JAX_ATTN_DEVICE Result attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax) {
+  // Returns `beside_last_product()`.
+  template <class Finish>
+  JAX_ATTN_DEVICE auto attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax,
+                              Finish beside_last_product) {
     const int steps = ptx::uniform(plan.steps);
     unmasked_ = warp::plainly_seen_keys(
         plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows),
@@ -72,13 +80,19 @@ class ForwardConsumer {
       drop_weights(kept);
     }
     start_values();
-    const Result result = result_of(plan, softmax);
+    const auto result = beside_last_product();
     finish_values();
     return result;
   }
 
   JAX_ATTN_DEVICE Result result_of(const gpu::Plan& plan, const Softmax& softmax) const {
     return {params_.problem, params_.buffers, plan, first_query(plan), softmax};
+  }
+
+  JAX_ATTN_DEVICE void store_whole_or_part(const gpu::Plan& plan, const Softmax& softmax) {
+    if (!ptx::uniform(plan.is_part())) return result_of(plan, softmax).store_output(out_);
+    warp::store_part(params_.problem, params_.partials, plan, first_row_ + warp_first_row(),
+                     softmax, out_);
   }
 
   JAX_ATTN_DEVICE gpu::Step await_keys() {

@@ -35,7 +35,7 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
 
 // With a count of claimed work, if the blocks need one.
 inline WorkSource share_out(const gpu::WorkList& list, cuda::LaunchContext& context) {
-  if (list.schedule.size() <= context.device.multiprocessors) return {list, nullptr};
+  if (list.size() <= context.device.multiprocessors) return {list, nullptr};
   int* const claimed = context.workspace.take<int>(1);
   cuda::fill_with_zeros(claimed, sizeof(int), context.stream);
   return {list, claimed};
@@ -44,8 +44,7 @@ inline WorkSource share_out(const gpu::WorkList& list, cuda::LaunchContext& cont
 // One block a multiprocessor, or fewer if there is less work.
 template <class BlockRoles, class Storage>
 cuda::Grid persistent_grid(const WorkSource& work, const cuda::Device& device) {
-  return {lesser(work.list.schedule.size(), device.multiprocessors), BlockRoles::kThreads,
-          sizeof(Storage)};
+  return {lesser(work.list.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
 }
 
 // Calls `visit` with a value of the problem's element type.

@@ -30,8 +30,12 @@ class WorkQueue {
   template <class Tiles, class Feed>
   JAX_ATTN_DEVICE void fill(const Problem& problem, const WorkSource& work, Feed feed) {
     uint32_t item = 0;
-    for (int index = work.first(); index < work.list.schedule.size(); index = work.claim_next()) {
-      const gpu::Plan plan = work.list.plan<kMayHaveMap<Tiles>>(problem, shape_of<Tiles>(), index);
+    const gpu::WorkList& list = work.list;
+    const int size = Tiles::kSplitsTail ? list.size() : list.schedule.size();
+    for (int index = work.first(); index < size; index = work.claim_next()) {
+      const gpu::Plan plan = Tiles::kSplitsTail
+                                 ? list.plan_or_part<false>(problem, shape_of<Tiles>(), index)
+                                 : list.plan<kMayHaveMap<Tiles>>(problem, shape_of<Tiles>(), index);
       if (!plan.exists(Tiles::kSide)) continue;
       Slot& slot = acquire(item);
       slot = {plan, false};

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/buffers.h"
+#include "core/partial_results.h"
 #include "cuda/warp/global_rows.h"
 #include "gpu/work_list.h"
 
@@ -49,5 +50,21 @@ class ForwardResult {
   GlobalRows<Element> target_;
   float factors_[kThreadRows];
 };
+
+// In place of that, for a plan with a part of the keys. `first_row` is within the plan's tile.
+template <class Softmax, class Out>
+JAX_ATTN_DEVICE void store_part(const Problem& problem, PartialResults partials,
+                                const gpu::Plan& plan, int first_row, const Softmax& softmax,
+                                const Out& out) {
+#pragma unroll
+  for (int i = 0; i < kThreadRows; ++i) {
+    const int64_t place = plan.first_partial_row + first_row + fragment_row(i);
+    LogSum log_sum;
+    const float factor = softmax.finish(i, log_sum);
+    if (lane_in_quad() == 0) partials.log_sums[place] = log_sum;
+    store_row(partials.outs + place * problem.value_head_size, problem.value_head_size, out, i,
+              factor);
+  }
+}
 
 }  // namespace jax_attn::warp

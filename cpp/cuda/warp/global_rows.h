@@ -44,6 +44,31 @@ struct GlobalRows {
   }
 };
 
+template <class Element>
+JAX_ATTN_DEVICE void store_pair(Element* target, float first, float second) {
+  if constexpr (std::is_same_v<Element, float>) {
+    ptx::store_global(reinterpret_cast<float2*>(target), float2{first, second});
+  } else {
+    ptx::store_global(reinterpret_cast<uint32_t*>(target), ptx::pack<Element>(first, second));
+  }
+}
+
+// Writes this thread's channels of one row. A factor of 0 gives zeros, even from NaN.
+template <class T, class Out>
+JAX_ATTN_DEVICE void store_row(T* target, int channels, const Out& out, int row, float factor) {
+  T* own = target + Out::first_column();
+  ptx::pin(own);
+#pragma unroll
+  for (int column = 0; column < Out::kThreadColumns; column += 2) {
+    float pair[] = {out.at(row, column) * factor, out.at(row, column + 1) * factor};
+    if (factor == 0.0f) pair[0] = pair[1] = 0.0f;
+    ptx::pin(pair[0]), ptx::pin(pair[1]);  // or each store would get a branch of its own
+    if (Out::column_offset(column) < channels - Out::first_column()) {
+      store_pair(own + Out::column_offset(column), pair[0], pair[1]);
+    }
+  }
+}
+
 // Rounds a chunk's worth of values, and writes those that exist from the corner of `target` on.
 // Its rows need not be aligned, but its corner's column must begin a chunk.
 template <class Element>

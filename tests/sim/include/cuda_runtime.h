@@ -23,11 +23,26 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
 };
 
+struct cudaFuncAttributes {
+  int ptxVersion;
+};
+
+enum cudaLaunchAttributeID { cudaLaunchAttributeProgrammaticStreamSerialization };
+
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 const char* cudaGetErrorName(cudaError_t status);
@@ -56,6 +71,12 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call);
 template <class Params>
 cudaError_t cudaFuncSetAttribute(void (*kernel)(Params), cudaFuncAttribute, int bytes) {
   return jax_attn::sim::allow_shared_bytes(reinterpret_cast<void (*)()>(kernel), bytes);
+}
+
+template <class Params>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Params)) {
+  attributes->ptxVersion = 80;
+  return cudaSuccess;
 }
 
 template <class Params>

@@ -17,17 +17,22 @@ void copy_async(uint32_t destination, const void* source, int bytes, bool exists
   const uint32_t offset = shared_offset(kWhat, destination, bytes, bytes);
   touch_shared(kWhat, offset, bytes, true);
   std::memset(this_block().shared.data() + offset, kNanByte, bytes);
-  this_thread().copies.push_back({offset, bytes, exists ? source : nullptr});
+  Thread& thread = this_thread();
+  thread.copies.push_back({offset, bytes, exists ? source : nullptr, thread.copy_groups});
+}
+
+void wait_for_groups(int left_in_flight) {
+  Thread& thread = this_thread();
+  auto copy = thread.copies.begin();
+  for (; copy != thread.copies.end() && copy->group < thread.copy_groups - left_in_flight; ++copy) {
+    touch_shared(kWhat, copy->offset, copy->bytes, true);
+    std::byte* const target = this_block().shared.data() + copy->offset;
+    copy->source ? std::memcpy(target, copy->source, copy->bytes)
+                 : std::memset(target, 0, copy->bytes);
+  }
+  thread.copies.erase(thread.copies.begin(), copy);
 }
 
 }  // namespace jax_attn::sim
 
-void jax_attn::ptx::wait_for_copies() {
-  using namespace sim;
-  for (const ThreadCopy& copy : this_thread().copies) {
-    touch_shared(kWhat, copy.offset, copy.bytes, true);
-    std::byte* const target = this_block().shared.data() + copy.offset;
-    copy.source ? std::memcpy(target, copy.source, copy.bytes) : std::memset(target, 0, copy.bytes);
-  }
-  this_thread().copies.clear();
-}
+void jax_attn::ptx::commit_copies() { ++sim::this_thread().copy_groups; }

@@ -38,6 +38,7 @@ struct ThreadCopy {
   uint32_t offset;
   int bytes;
   const void* source;  // null for zeros
+  int64_t group;
 };
 
 // What each lane hands to a collective, or gets from it.
@@ -51,6 +52,7 @@ struct Thread {
   bool exited = false;
   std::vector<uint32_t> proxy_fences;  // its warp's epoch at each
   std::vector<ThreadCopy> copies;
+  int64_t copy_groups = 0;  // committed
   int64_t products_issued = 0;
   int64_t groups_committed = 0;
   bool wgmma_fenced = false;

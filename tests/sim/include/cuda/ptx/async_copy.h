@@ -7,7 +7,8 @@
 
 namespace jax_attn::sim {
 void copy_async(uint32_t destination, const void* source, int bytes, bool exists);
-}
+void wait_for_groups(int left_in_flight);
+}  // namespace jax_attn::sim
 
 namespace jax_attn::ptx {
 
@@ -17,6 +18,16 @@ void copy_async(uint32_t destination, const void* source, bool exists) {
   sim::copy_async(destination, source, kBytes, exists);
 }
 
-void wait_for_copies();
+void commit_copies();
+
+template <int kGroups>
+void wait_for_all_but_latest_groups() {
+  sim::wait_for_groups(kGroups);
+}
+
+inline void wait_for_copies() {
+  commit_copies();
+  sim::wait_for_groups(0);
+}
 
 }  // namespace jax_attn::ptx

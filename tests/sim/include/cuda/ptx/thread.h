@@ -37,6 +37,10 @@ inline void pin(uint32_t&) {}
 template <class T>
 void pin(T*&) {}
 
+// Launches never overlap here.
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+
 int uniform(int value);
 uint32_t ballot(bool predicate);
 bool any_lane(bool predicate);

@@ -1,0 +1,173 @@
+// A block of the decoding kernel: one key head of one team's share.
+//
+// A team's blocks are neighbours and start together, so between them they read whole tokens.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/decoding/rows.h"
+#include "cuda/sm80/products.h"
+#include "cuda/warp/online_softmax.h"
+
+namespace jax_attn::decoding {
+
+// The line of jobs is measured in so many runs at once.
+inline constexpr int kRuns = warp::kThreads;
+
+template <class Tiles>
+struct Storage {
+  template <int kRows>
+  using Tile = sm80::SharedTile<typename Tiles::Element, kRows, Tiles::kHeadSize>;
+
+  Tile<Tiles::kRows> query;
+  Tile<kKeyTile> key[Tiles::kStages];
+  Tile<kKeyTile> value[Tiles::kStages];
+  int64_t run_lengths[kRuns];
+};
+
+template <class Tiles>
+class PartOfJob {
+  using Element = typename Tiles::Element;
+  using Math = typename Tiles::Math;
+  using Scores = typename Tiles::Scores;
+  using Features = gpu::General;  // memory leaves time for the branches
+  using Softmax = warp::OnlineSoftmax<Element, Scores, true>;
+  static constexpr int kStages = Tiles::kStages, kThreads = Tiles::kThreads;
+
+ public:
+  JAX_ATTN_DEVICE PartOfJob(const Params& params, Storage<Tiles>& shared, const JobPart& part,
+                            int key_head)
+      : params_(params),
+        problem_(params.problem),
+        shared_(shared),
+        part_(part),
+        job_(part.job),
+        key_head_(key_head),
+        first_row_(warp::index() * warp::kRows),
+        scale_(problem_.scale(job_.sequence.batch)),
+        remaining_(LogitScale::from(warp::remaining_scale<Features>(problem_, scale_))),
+        unmasked_(remaining_.sign == 1.0f ? job_.plainly_seen(problem_) : Interval{}),
+        softmax_(remaining_.magnitude) {
+    sm80::clear(out_);
+  }
+
+  JAX_ATTN_DEVICE void run() {
+    if (!part_.steps.empty()) attend();
+    store_rows<Element>(params_, part_, key_head_, first_row_, softmax_, out_[0]);
+  }
+
+ private:
+  // Loads run all but one stage ahead. Every turn commits a group of copies, even an empty one, so
+  // that the same wait always covers the step's own.
+  JAX_ATTN_DEVICE void attend() {
+    const Interval steps = part_.steps;
+    int looked_up = job_.look_up(problem_, steps.begin);
+    load_queries();
+    const ThreadRows<Scores> rows(params_, job_, key_head_, first_row_);
+#pragma unroll 1
+    for (int step = steps.begin - (kStages - 1); step < steps.end; ++step) {
+      ptx::wait_for_all_but_latest_groups<kStages - 2>();
+      ptx::sync_block();
+      if (const int ahead = step + kStages - 1; ahead < steps.end) {
+        load_tile(job_.locate(problem_, ahead, looked_up), stage_of(ahead));
+        if (ahead + 1 < steps.end) looked_up = job_.look_up(problem_, ahead + 1);
+      }
+      ptx::commit_copies();
+      if (step >= steps.begin && first_row_ < job_.live_rows) absorb(rows, step);
+    }
+    ptx::sync_block();
+  }
+
+  JAX_ATTN_DEVICE static uint32_t stage_of(uint32_t step) { return step % kStages; }
+
+  JAX_ATTN_DEVICE void load_queries() {
+    const Element* const queries = static_cast<const Element*>(params_.buffers.query);
+    shared_.query.template gather<kThreads, false>(
+        {0, job_.live_rows}, problem_.head_size, [&](int row) {
+          if (row >= job_.live_rows) return queries;  // spares most rounds their division
+          const GroupRow own = params_.split.jobs.row(key_head_, job_.rows.begin + row);
+          return queries + problem_.query_layout().offset(job_.sequence.batch, own.query, own.head);
+        });
+  }
+
+  // Keys outside the band become zeros, as they may be NaN or belong to a page that was freed.
+  JAX_ATTN_DEVICE void load_tile(KeyTile tile, int stage) {
+    const auto load = [&](auto& target, const void* array, int channels) {
+      const int row_stride = problem_.key_heads * channels;
+      const Element* const first =
+          static_cast<const Element*>(array) + tile.stored_row * row_stride + key_head_ * channels;
+      target.template gather<kThreads, true>(
+          job_.keys.relative_to(tile.first), channels,
+          [&](int row) { return first + int64_t{row} * row_stride; });
+    };
+    load(shared_.key[stage], params_.buffers.key, problem_.head_size);
+    load(shared_.value[stage], params_.buffers.value, problem_.value_head_size);
+  }
+
+  JAX_ATTN_DEVICE void absorb(const ThreadRows<Scores>& rows, int step) {
+    const int first_key = job_.first_key(step);
+    const bool hides = !unmasked_.contains(Interval::of_size(first_key, kKeyTile));
+    const warp::ElementBits visible = hides ? rows.visible(first_key) : warp::ElementBits{};
+    Scores scores[1];
+    sm80::clear(scores);
+    sm80::add_scores<Math>(scores, shared_.query, first_row_, shared_.key[stage_of(step)]);
+
+    warp::apply_soft_cap<Features>(problem_, scores[0], scale_);
+    warp::apply_bias<Features>(problem_, scores[0], scale_, [&](Scores& own, float factor) {
+      rows.add_bias(own, factor, first_key, visible);
+    });
+    if (hides) warp::hide_scores<Features>(problem_, scores[0], visible, scale_);
+
+    typename Softmax::Weights weights[1];
+    softmax_.absorb(scores[0], weights[0], out_[0]);
+    if (problem_.dropout) weights[0].keep_only(rows.kept_by_dropout(first_key));
+    sm80::add_weighted_rows<Math>(out_, weights, shared_.value[stage_of(step)]);
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  Storage<Tiles>& shared_;
+  const JobPart& part_;
+  const Job& job_;
+  const int key_head_;
+  const int first_row_;  // of this warp, within the job
+  const float scale_;
+  const LogitScale remaining_;
+  const Interval unmasked_;
+  Softmax softmax_;
+  sm80::WeightedSum<Element, Tiles::kHeadSize> out_[1];
+};
+
+// Every block measures the whole line, which costs less than a kernel that did it once for all.
+template <class Tiles>
+JAX_ATTN_DEVICE void run_block(const Params& params) {
+  Storage<Tiles>& shared = ptx::shared_storage<Storage<Tiles>>();
+  const Problem& problem = params.problem;
+  const Jobs& jobs = params.split.jobs;
+  const int team = ptx::block_index() / problem.key_heads;
+  const int key_head = ptx::block_index() % problem.key_heads;
+
+  const int run_size = ceil_div(jobs.count, int{kRuns}), runs = ceil_div(jobs.count, run_size);
+  if (const int run = ptx::thread_index(); run < runs) {
+    const Interval own = Interval::of_size(run * run_size, run_size).intersect({0, jobs.count});
+    shared.run_lengths[run] = KeySplit::length_of(problem, jobs, own);
+  }
+  ptx::sync_block();
+  int64_t line_length = 0;
+  for (int run = 0; run < runs; ++run) line_length += shared.run_lengths[run];
+  const KeySplit split(line_length, params.teams);
+
+  LinePlace from;
+  for (int run = 0; run < runs; ++run) {
+    if (from.start + shared.run_lengths[run] > split.start_of(team)) break;
+    from = {from.job + run_size, from.start + shared.run_lengths[run]};
+  }
+  split.for_each_part(problem, jobs, team, from, [&](const JobPart& part) {
+    if (team == part.teams.begin && key_head == 0 && ptx::thread_index() == 0) {
+      params.split.teams[part.job_index] = part.teams;
+    }
+    PartOfJob<Tiles>(params, shared, part, key_head).run();
+  });
+}
+
+}  // namespace jax_attn::decoding

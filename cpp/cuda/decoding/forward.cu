@@ -1,0 +1,78 @@
+// The decoding kernel's launch: how many teams there are, and the passes around them.
+#include <stdexcept>
+
+#include "cuda/decoding/attention.h"
+#include "cuda/decoding/block.h"
+#include "cuda/passes/merge.h"
+#include "cuda/passes/tile_lists.h"
+
+namespace jax_attn::decoding {
+
+template <class Tiles>
+__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+    decoding_kernel(const __grid_constant__ Params params) {
+  static_assert(sizeof(Storage<Tiles>) <= sm80::kSmallSharedBytes, "the tiles must fit every GPU");
+  ptx::let_next_kernel_start();
+  run_block<Tiles>(params);
+}
+
+namespace {
+
+// Enough to fill the device once. A second wave would begin with an idle memory.
+template <class Tiles>
+int teams_for(const Problem& problem, const Jobs& jobs, const cuda::Device& device) {
+  int resident = lesser(Tiles::kResidentBlocks, device.resident_blocks(sizeof(Storage<Tiles>)));
+  if (const char* knob = getenv("KNOB_BLOCKS"))
+    resident = lesser(atoi(knob), device.resident_blocks(sizeof(Storage<Tiles>)));
+  int teams = clamp<int64_t>(device.multiprocessors * resident / problem.key_heads, 1,
+                             KeySplit::most_teams(problem, jobs));
+  if (const char* knob = getenv("KNOB_TEAMS")) teams = lesser(teams, atoi(knob));
+  return teams;
+}
+
+template <class Tiles>
+bool try_launch(const Problem& problem, const ForwardBuffers& buffers,
+                cuda::LaunchContext context) {
+  gpu::Workspace& workspace = context.workspace;
+  SplitJobs split{Jobs::of(problem, Tiles::kRows), problem.key_heads};
+  Jobs& jobs = split.jobs;
+  const int64_t table_words = jobs.count * (int64_t{jobs.list_size} + 1 + 2);
+  const int64_t team_words = split.partial_rows(1) * (problem.value_head_size + 2);
+  const int wanted_teams = teams_for<Tiles>(problem, jobs, context.device);
+  const int teams = lesser<int64_t>(
+      wanted_teams, (workspace.words_left(/*pieces=*/5) - table_words) / team_words);
+  if (teams < (problem.pages ? 1 : ceil_div(wanted_teams, 2))) return false;
+
+  split.teams = workspace.take<Interval>(jobs.count);
+  const int64_t rows = split.partial_rows(teams);
+  const PartialResults partials{workspace.take<float>(rows * problem.value_head_size),
+                                workspace.take<LogSum>(rows)};
+  if (problem.has_pattern()) {
+    jobs.tile_counts = workspace.take<int>(jobs.count);
+    jobs.tile_lists = workspace.take<int>(int64_t{jobs.count} * jobs.list_size);
+    cuda::list_tiles(problem, jobs, context.stream);
+  }
+  cuda::launch("the decoding kernel", decoding_kernel<Tiles>,
+               {teams * problem.key_heads, Tiles::kThreads, sizeof(Storage<Tiles>)}, context.stream,
+               Params{problem, buffers, split, partials, teams});
+  if (teams > 1) {
+    const auto shape = gpu::MergeShape::of(teams / jobs.count, problem.value_head_size);
+    cuda::merge_parts<SplitJobs>({problem, buffers, partials, split, shape}, context.stream);
+  }
+  return true;
+}
+
+}  // namespace
+
+bool try_forward(const Problem& problem, const ForwardBuffers& buffers,
+                 cuda::LaunchContext context) {
+  if (!suits_decoding(problem) || getenv("KNOB_OFF")) return false;
+  bool is_launched = false;
+  with_tiles(problem, [&]<class Tiles>(Tiles) {
+    is_launched = try_launch<Tiles>(problem, buffers, context);
+  });
+  if (!is_launched && problem.pages) throw std::invalid_argument("the workspace is too small");
+  return is_launched;
+}
+
+}  // namespace jax_attn::decoding

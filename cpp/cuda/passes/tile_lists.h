@@ -1,0 +1,12 @@
+// For decoding with a mask or segment ids: lists the tiles of keys that each job has to visit.
+#pragma once
+
+#include "core/decoding.h"
+#include "cuda/runtime.h"
+
+namespace jax_attn::cuda {
+
+// Fills `jobs.tile_counts` and `jobs.tile_lists`.
+void list_tiles(const Problem& problem, const Jobs& jobs, cudaStream_t stream);
+
+}  // namespace jax_attn::cuda

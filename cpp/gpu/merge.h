@@ -1,0 +1,117 @@
+// The merge of partial results by a block, in two rounds with a barrier between them.
+//
+// A row may have over a hundred parts, and one thread would wait for their loads in turn. So
+// several groups of lanes each merge some of them, and the first group then merges the groups.
+#pragma once
+
+#include <cstdint>
+
+#include "core/partial_results.h"
+#include "core/portability.h"
+
+namespace jax_attn::gpu {
+
+struct MergeShape {
+  static constexpr int kLanes = 32, kGroups = 16, kThreads = kLanes * kGroups;
+  static constexpr int kLaneChannels = 4, kGroupChannels = kLanes * kLaneChannels;
+  static constexpr int kPartsInFlight = 4;
+
+  int groups_per_row;  // a power of two
+  int slices;          // of a row's channels
+
+  JAX_ATTN_INLINE static MergeShape of(int usual_parts, int channels) {
+    int groups = 1;
+    while (groups < kGroups && groups * kPartsInFlight < usual_parts) groups *= 2;
+    return {groups, ceil_div(channels, kGroupChannels)};
+  }
+
+  JAX_ATTN_INLINE int64_t blocks(int rows) const {
+    return ceil_div<int64_t>(int64_t{rows} * slices * groups_per_row, kGroups);
+  }
+};
+
+struct alignas(16) LaneChannels {
+  float values[MergeShape::kLaneChannels];
+};
+
+// One lane's channels of a row's result over some of its keys.
+struct LanePart {
+  LaneChannels out{};
+  LogSum log_sum{kInitialMaximum, -kInfinity};
+
+  // Of every `stride`-th of `count` parts, which `load(index)` gives.
+  template <class Load>
+  JAX_ATTN_INLINE static LanePart merged(int first, int count, int stride, Load load) {
+    Merger merger;
+    LanePart total;
+    for (; first < count; first += MergeShape::kPartsInFlight * stride) {
+      LanePart parts[MergeShape::kPartsInFlight];
+      for (int i = 0; i < MergeShape::kPartsInFlight; ++i) {
+        if (first + i * stride < count) parts[i] = load(first + i * stride);
+      }
+      for (const LanePart& part : parts) total.add(part.out, merger.absorb(part.log_sum));
+    }
+    total.scale(merger.finish(total.log_sum));
+    return total;
+  }
+
+  JAX_ATTN_INLINE void scale(float factor) {
+    for (float& value : out.values) value *= factor;
+  }
+
+ private:
+  JAX_ATTN_INLINE void add(const LaneChannels& more, Merger::Factors factors) {
+    for (int i = 0; i < MergeShape::kLaneChannels; ++i) {
+      out.values[i] = out.values[i] * factors.earlier + more.values[i] * factors.part;
+    }
+  }
+};
+
+struct MergeStorage {
+  LanePart parts[MergeShape::kGroups][MergeShape::kLanes];
+};
+
+// `Rows` lists the rows and says where their parts lie, like SplitJobs.
+template <class Rows>
+struct MergeParams {
+  Problem problem;
+  ForwardBuffers buffers;
+  PartialResults partials;
+  Rows rows;
+  MergeShape shape;
+};
+
+// One thread's share. `store(offset in the output, channels)` rounds and writes.
+template <class Rows, class Barrier, class Store>
+JAX_ATTN_INLINE void merge(const MergeParams<Rows>& params, MergeStorage& shared, uint32_t block,
+                           uint32_t thread, Barrier barrier, Store store) {
+  const Problem& problem = params.problem;
+  const MergeShape shape = params.shape;
+  const int group = thread / shape.kLanes, lane = thread % shape.kLanes;
+  const int rank = group % shape.groups_per_row;
+  const uint32_t slice =
+      block * (shape.kGroups / shape.groups_per_row) + group / shape.groups_per_row;
+  const int index = slice / shape.slices;
+  const int channel = slice % shape.slices * shape.kGroupChannels + lane * shape.kLaneChannels;
+
+  const bool exists = index < params.rows.size() && channel < problem.value_head_size;
+  const auto row = params.rows.row(problem, exists ? index : 0);
+  const int parts = exists && row.parts() > 1 ? row.parts() : 0;
+  LanePart own = LanePart::merged(rank, parts, shape.groups_per_row, [&](int part) {
+    const int64_t place = row.partial_row(part);
+    const float* const out = params.partials.outs + place * problem.value_head_size + channel;
+    return LanePart{*reinterpret_cast<const LaneChannels*>(out), params.partials.log_sums[place]};
+  });
+  if (shape.groups_per_row > 1) {
+    shared.parts[group][lane] = own;
+    barrier();
+    own = LanePart::merged(0, rank == 0 ? shape.groups_per_row : 0, 1,
+                           [&](int other) { return shared.parts[group + other][lane]; });
+  }
+  if (parts == 0 || rank != 0) return;
+  own.scale(row.result.complete(problem, own.log_sum));
+  store(row.result.out_offset(problem) + channel, own.out);
+  if (channel == 0) row.result.store_log_sum(problem, params.buffers, own.log_sum);
+}
+
+}  // namespace jax_attn::gpu

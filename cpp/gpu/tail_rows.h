@@ -1,0 +1,37 @@
+// The rows of the items that a TailSplit has split, as a merge asks for them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/partial_results.h"
+#include "gpu/work_list.h"
+
+namespace jax_attn::gpu {
+
+struct TailRows {
+  Schedule schedule;
+  TailSplit tail;
+  int held;  // rows of an item
+
+  struct Row {
+    const TailRows& rows;
+    ResultRow result;
+    bool exists;
+    int index;
+
+    JAX_ATTN_INLINE int parts() const { return exists ? rows.tail.parts : 0; }
+    JAX_ATTN_INLINE int64_t partial_row(int part) const { return part * rows.size() + index; }
+  };
+
+  JAX_ATTN_INLINE int size() const { return tail.items * held; }
+
+  JAX_ATTN_INLINE Row row(const Problem& problem, int index) const {
+    const WorkItem item = schedule[tail.first_item + index / held];
+    const HeldTile tile =
+        TileSlots{problem, Side::kQueries, held}.tile_at(item.batch, {0, item.tile});
+    const int query = tile.rows.begin + index % held;
+    return {*this, {item.batch, query, item.head}, 0 <= query && query < problem.queries, index};
+  }
+};
+
+}  // namespace jax_attn::gpu
