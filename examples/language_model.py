@@ -22,7 +22,7 @@ from flax import nnx
 from huggingface_hub import snapshot_download
 from jax import Array
 from safetensors.flax import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from tokenizers import Tokenizer
 
 import jax_attn
 
@@ -156,7 +156,7 @@ def download() -> Path:
     return Path(snapshot_download(MODEL, allow_patterns=files))
 
 
-def load(folder: Path, dtype: Any) -> tuple[Model, CompiledTokenizer]:
+def load(folder: Path, dtype: Any) -> tuple[Model, Any]:
     settings = json.loads((folder / "config.json").read_text())
     config = Config(**{field.name: settings[field.name] for field in dataclasses.fields(Config)})
     stored = {
@@ -167,10 +167,11 @@ def load(folder: Path, dtype: Any) -> tuple[Model, CompiledTokenizer]:
     for (*owner, kind), parameter in nnx.to_flat_state(nnx.state(model)):
         weight = stored[".".join(map(str, ("model", *owner, "weight")))].astype(dtype)
         parameter.set_value(weight.T if kind == "kernel" else weight)
-    return model, Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return model, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # since 1.0
 
 
-def chat_prompt(tokenizer: CompiledTokenizer, question: str) -> list[int]:
+def chat_prompt(tokenizer: Any, question: str) -> list[int]:
     text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
     return list(tokenizer.encode(text).ids)
 

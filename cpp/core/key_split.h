@@ -89,8 +89,8 @@ struct SplitJobs {
     return int64_t{team_count} * kTeamSlots * rows_of_job();
   }
 
-  JAX_ATTN_INLINE int64_t first_partial_row(Interval teams_of_job, int team) const {
-    return int64_t{team * kTeamSlots + (team == teams_of_job.begin)} * rows_of_job();
+  JAX_ATTN_INLINE int first_partial_row(Interval teams_of_job, int team) const {
+    return (team * kTeamSlots + (team == teams_of_job.begin)) * rows_of_job();
   }
 
   // What a merge asks, for each of `size()` rows. A row of fewer than two parts needs none.
@@ -101,7 +101,7 @@ struct SplitJobs {
     int within_job;
 
     JAX_ATTN_INLINE int parts() const { return teams.size(); }
-    JAX_ATTN_INLINE int64_t partial_row(int part) const {
+    JAX_ATTN_INLINE int partial_row(int part) const {
       return split.first_partial_row(teams, teams.begin + part) + within_job;
     }
   };

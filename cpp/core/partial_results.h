@@ -21,19 +21,21 @@ struct PartialResults {
 // The online softmax once more, with a part for a key.
 class Merger {
  public:
-  // out = out * earlier + the part's output * part
-  struct Factors {
-    float earlier;
-    float part;
-  };
-
-  JAX_ATTN_INLINE Factors absorb(LogSum part) {
-    const float raised = greater(reference_, part.reference);
-    const Factors factors{expf(reference_ - raised),
-                          expf((part.reference - raised) + part.log_of_sum)};
+  // Before the parts are absorbed, with the largest of their references. Returns the factor for the
+  // output so far.
+  JAX_ATTN_INLINE float raise_to(float reference) {
+    const float raised = greater(reference_, reference);
+    const float correction = quick_exp(reference_ - raised);
     reference_ = raised;
-    sum_ = sum_ * factors.earlier + factors.part;
-    return factors;
+    sum_ *= correction;
+    return correction;
+  }
+
+  // Returns the weight of the part's output.
+  JAX_ATTN_INLINE float absorb(LogSum part) {
+    const float weight = quick_exp((part.reference - reference_) + part.log_of_sum);
+    sum_ += weight;
+    return weight;
   }
 
   // Returns what normalises the output, which is 0 if no part saw anything.

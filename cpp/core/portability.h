@@ -51,6 +51,15 @@ JAX_ATTN_INLINE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// On a GPU, as exact as the softmax's own exponentials.
+JAX_ATTN_INLINE float quick_exp(float x) {
+#if defined(__CUDA_ARCH__)
+  return __expf(x);
+#else
+  return __builtin_expf(x);
+#endif
+}
+
 JAX_ATTN_INLINE int count_ones(uint32_t bits) {
 #if defined(__CUDA_ARCH__)
   return __popc(bits);

@@ -26,7 +26,7 @@ struct LogitScale {
 
 // A row's natural log-sum-exp, as two terms. Under a bias of -1e9 the first swallows the second,
 // and weights taken from their float32 sum would add up to the number of keys.
-struct LogSum {
+struct alignas(8) LogSum {
   float reference;
   float log_of_sum;  // -inf for a row that saw nothing
 

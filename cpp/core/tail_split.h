@@ -11,6 +11,7 @@ namespace jax_attn {
 struct TailSplit {
   // In steps of a main loop: what beginning and ending an item costs, and what the merge does.
   static constexpr int kItemCost = 2, kMergeCost = 4;
+  static constexpr double kSplittingCost = 0.5;  // of every other item, in a kernel that can split
   static constexpr double kLeastGain = 0.01;
 
   int first_item = 0;
@@ -19,14 +20,14 @@ struct TailSplit {
 
   // For `all_items` of about `steps` each. At most `room` parts can be stored.
   JAX_ATTN_INLINE static TailSplit choose(int all_items, int steps, int workers, int64_t room) {
-    const int items = all_items % workers;
+    const int items = all_items % workers, whole_waves = all_items / workers;
     const auto time = [&](int parts) {
       const int waves = ceil_div(items * parts, workers);
-      return double(waves) * (ceil_div(steps, parts) + kItemCost) + (parts > 1 ? kMergeCost : 0);
+      return double(waves) * (ceil_div(steps, parts) + kItemCost) +
+             (parts > 1 ? kMergeCost + whole_waves * kSplittingCost : 0);
     };
-    const double whole_waves = double(all_items / workers) * (steps + kItemCost);
     TailSplit best;
-    double shortest = time(1) - kLeastGain * (whole_waves + time(1));
+    double shortest = time(1) - kLeastGain * (double(whole_waves) * (steps + kItemCost) + time(1));
     for (int parts = 2; parts <= lesser(steps, workers) && items * parts <= room; ++parts) {
       if (time(parts) < shortest) best = {all_items - items, items, parts}, shortest = time(parts);
     }

@@ -210,10 +210,11 @@ void merge_job(const DecodingCall& call, int job) {
     total.clear();
     for (int part = 0; part < row.parts(); ++part) {
       const int64_t place = row.partial_row(part);
-      const Merger::Factors factors = merger.absorb(call.partials.log_sums[place]);
+      const LogSum log_sum = call.partials.log_sums[place];
+      const float correction = merger.raise_to(log_sum.reference), weight = merger.absorb(log_sum);
       const float* const out = call.partials.outs + place * channels;
       for (int i = 0; i < channels; ++i) {
-        total.data[i] = total.data[i] * factors.earlier + out[i] * factors.part;
+        total.data[i] = total.data[i] * correction + out[i] * weight;
       }
     }
     LogSum log_sum;

@@ -12,16 +12,17 @@
 namespace jax_attn::gpu {
 
 struct MergeShape {
-  static constexpr int kLanes = 32, kGroups = 16, kThreads = kLanes * kGroups;
+  static constexpr int kLanes = 16, kGroups = 16, kThreads = kLanes * kGroups;
   static constexpr int kLaneChannels = 4, kGroupChannels = kLanes * kLaneChannels;
-  static constexpr int kPartsInFlight = 4;
+  static constexpr int kPartsInFlight =
+      9;  // so that one round covers a part from each multiprocessor
 
   int groups_per_row;  // a power of two
   int slices;          // of a row's channels
 
   JAX_ATTN_INLINE static MergeShape of(int usual_parts, int channels) {
     int groups = 1;
-    while (groups < kGroups && groups * kPartsInFlight < usual_parts) groups *= 2;
+    while (groups < kGroups && groups * kPartsInFlight <= usual_parts) groups *= 2;
     return {groups, ceil_div(channels, kGroupChannels)};
   }
 
@@ -39,16 +40,22 @@ struct LanePart {
   LaneChannels out{};
   LogSum log_sum{kInitialMaximum, -kInfinity};
 
-  // Of every `stride`-th of `count` parts, which `load(index)` gives.
-  template <class Load>
+  // Of every `stride`-th of `count` parts, which `load(index)` gives. In place of one that does not
+  // exist the last is loaded, so that no load waits behind a branch.
+  template <int kInFlight, class Load>
   JAX_ATTN_INLINE static LanePart merged(int first, int count, int stride, Load load) {
     Merger merger;
     LanePart total;
-    for (; first < count; first += MergeShape::kPartsInFlight * stride) {
-      LanePart parts[MergeShape::kPartsInFlight];
-      for (int i = 0; i < MergeShape::kPartsInFlight; ++i) {
-        if (first + i * stride < count) parts[i] = load(first + i * stride);
+    JAX_ATTN_NO_UNROLL
+    for (; first < count; first += kInFlight * stride) {
+      LanePart parts[kInFlight];
+      float largest = kInitialMaximum;
+      for (int i = 0; i < kInFlight; ++i) {
+        parts[i] = load(lesser(first + i * stride, count - 1));
+        if (first + i * stride >= count) parts[i].log_sum = LanePart{}.log_sum;
       }
+      for (const LanePart& part : parts) largest = greater(largest, part.log_sum.reference);
+      total.scale(merger.raise_to(largest));
       for (const LanePart& part : parts) total.add(part.out, merger.absorb(part.log_sum));
     }
     total.scale(merger.finish(total.log_sum));
@@ -60,10 +67,8 @@ struct LanePart {
   }
 
  private:
-  JAX_ATTN_INLINE void add(const LaneChannels& more, Merger::Factors factors) {
-    for (int i = 0; i < MergeShape::kLaneChannels; ++i) {
-      out.values[i] = out.values[i] * factors.earlier + more.values[i] * factors.part;
-    }
+  JAX_ATTN_INLINE void add(const LaneChannels& more, float weight) {
+    for (int i = 0; i < MergeShape::kLaneChannels; ++i) out.values[i] += more.values[i] * weight;
   }
 };
 
@@ -97,16 +102,19 @@ JAX_ATTN_INLINE void merge(const MergeParams<Rows>& params, MergeStorage& shared
   const bool exists = index < params.rows.size() && channel < problem.value_head_size;
   const auto row = params.rows.row(problem, exists ? index : 0);
   const int parts = exists && row.parts() > 1 ? row.parts() : 0;
-  LanePart own = LanePart::merged(rank, parts, shape.groups_per_row, [&](int part) {
-    const int64_t place = row.partial_row(part);
-    const float* const out = params.partials.outs + place * problem.value_head_size + channel;
-    return LanePart{*reinterpret_cast<const LaneChannels*>(out), params.partials.log_sums[place]};
-  });
+  LanePart own = LanePart::merged<MergeShape::kPartsInFlight>(
+      rank, parts, shape.groups_per_row, [&](int part) {
+        const int64_t place = row.partial_row(part);
+        const float* const out = params.partials.outs + place * problem.value_head_size + channel;
+        return LanePart{*reinterpret_cast<const LaneChannels*>(out),
+                        params.partials.log_sums[place]};
+      });
   if (shape.groups_per_row > 1) {
     shared.parts[group][lane] = own;
     barrier();
-    own = LanePart::merged(0, rank == 0 ? shape.groups_per_row : 0, 1,
-                           [&](int other) { return shared.parts[group + other][lane]; });
+    own = LanePart::merged<MergeShape::kGroups / 2>(
+        0, rank == 0 ? shape.groups_per_row : 0, 1,
+        [&](int other) { return shared.parts[group + other][lane]; });
   }
   if (parts == 0 || rank != 0) return;
   own.scale(row.result.complete(problem, own.log_sum));

@@ -1,8 +1,6 @@
 // The rows of the items that a TailSplit has split, as a merge asks for them.
 #pragma once
 
-#include <cstdint>
-
 #include "core/partial_results.h"
 #include "gpu/work_list.h"
 
@@ -20,7 +18,7 @@ struct TailRows {
     int index;
 
     JAX_ATTN_INLINE int parts() const { return exists ? rows.tail.parts : 0; }
-    JAX_ATTN_INLINE int64_t partial_row(int part) const { return part * rows.size() + index; }
+    JAX_ATTN_INLINE int partial_row(int part) const { return part * rows.size() + index; }
   };
 
   JAX_ATTN_INLINE int size() const { return tail.items * held; }

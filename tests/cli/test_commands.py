@@ -5,6 +5,7 @@ import pytest
 
 import jax_attn
 from jax_attn._cli import bench, main
+from jax_attn._cli.decoding import Decoding
 from jax_attn._cli.workloads import Workload
 from tests.oracle import visible_pairs
 
@@ -12,6 +13,11 @@ TINY = Workload("tiny", 2, 256, 4, 2, 64, causal=True)
 VARIANTS = (
     TINY.variant("everything", bias=True, soft_cap=5.0, sinks=True, dropout_rate=0.1),
     TINY.variant("segments", sequences=(100, 156), packed_as="segments"),
+)
+DECODING = Decoding("tiny-decoding", 3, 64, 4, 2, 32, live=(5, 64))
+DECODING_VARIANTS = (
+    DECODING.variant("paged", given_as="pages", queries=2),
+    DECODING.variant("mask", given_as="mask"),
 )
 
 
@@ -23,7 +29,7 @@ def _wrong_kernels(monkeypatch):
 
 @pytest.fixture
 def run_bench(monkeypatch, tmp_path):
-    for workload in (TINY, *VARIANTS):
+    for workload in (TINY, *VARIANTS, DECODING, *DECODING_VARIANTS):
         monkeypatch.setitem(bench._WORKLOADS, workload.name, workload)
     monkeypatch.chdir(tmp_path)
 
@@ -69,9 +75,23 @@ def test_bench_times_a_variant_beside_the_workload_that_it_varies(run_bench, cap
     assert "(relative time)" in capsys.readouterr().out
 
 
+def test_bench_counts_only_the_live_cache_in_decoding(run_bench, capsys):
+    status, results = run_bench(*(variant.name for variant in DECODING_VARIANTS))
+    assert status == 0
+    assert [result["contestant"] for result in results] == [
+        *("reading memory", "jax_attn", "jax.nn", "jax_attn", "jax_attn")
+    ]
+    for result in results[1:]:
+        size = DECODING.lengths.sum() * 2 * 2 * 32 * 2
+        assert result["bytes_per_second"] * result["seconds"] == pytest.approx(size)
+    assert capsys.readouterr().out.count("| tiny-decoding") == 3
+
+
 @pytest.mark.usefixtures("_wrong_kernels")
-def test_bench_does_not_time_a_wrong_result(run_bench):
-    status, results = run_bench()
+@pytest.mark.parametrize("workload", ["tiny", "tiny-decoding"])
+def test_bench_does_not_time_a_wrong_result(run_bench, workload):
+    status, results = run_bench(workload)
+    results = [result for result in results if result["contestant"] != "reading memory"]
     assert status == 1
     assert (results[0]["contestant"], results[0]["seconds"]) == ("jax_attn", None)
     assert "relative error" in results[0]["failure"]

@@ -7,11 +7,13 @@
 #include <tuple>
 #include <vector>
 
+#include "core/key_split.h"
 #include "core/problem.h"
 #include "core/schedule.h"
 #include "core/slots.h"
 #include "core/tiling.h"
 #include "gpu/tile_stream.h"
+#include "gpu/work_list.h"
 
 using namespace jax_attn;
 
@@ -192,6 +194,69 @@ void check_hostile_values() {
         }
 }
 
+// Every tile is taken once, no team has more than its share, and no two parts have one slot.
+void check_key_split() {
+  std::mt19937 random(0);
+  for (int round = 0; round < 3000; ++round) {
+    std::vector<int32_t> lengths(1 + random() % 9);
+    for (int32_t& length : lengths) length = random() % 3 ? random() % 40 : random() % 900;
+    Problem problem{};
+    problem.batch = problem.key_batch = lengths.size();
+    problem.queries = problem.query_heads = problem.key_heads = 1, problem.keys = 900;
+    problem.static_lower = -kMaxPosition, problem.static_upper = kMaxPosition;
+    problem.key_lengths = lengths.data();
+    const SplitJobs places{Jobs::of(problem, 16), 1};
+    const int teams = 1 + random() % 30;
+    const KeySplit split(KeySplit::length_of(problem, places.jobs, {0, problem.batch}), teams);
+
+    std::vector<int> next_step(problem.batch), parts_left(problem.batch, -1);
+    std::set<int> slots;
+    for (int team = 0; team < teams; ++team) {
+      int steps = 0;
+      split.for_each_part(problem, places.jobs, team, {}, [&](const JobPart& part) {
+        if (team == part.teams.begin) parts_left[part.job_index] = part.teams.size();
+        --parts_left[part.job_index];
+        EXPECT(part.teams.contains(team) && part.steps.begin == next_step[part.job_index]);
+        next_step[part.job_index] = part.steps.end;
+        steps += part.steps.size();
+        const int slot = places.first_partial_row(part.teams, team);
+        EXPECT(part.is_whole() || (slot < places.partial_rows(teams) && slots.insert(slot).second));
+      });
+      EXPECT(steps <= split.start_of(1));
+    }
+    for (int job = 0; job < problem.batch; ++job)
+      EXPECT(parts_left[job] == 0 && next_step[job] == ceil_div(lengths[job], kKeyTile));
+  }
+}
+
+// The parts of an item stream just the tiles that the whole would.
+void check_tail_split() {
+  constexpr gpu::TileShape kShape{Side::kQueries, 4, 3};
+  for (const gpu::Anchor anchor : {gpu::Anchor::kBand, gpu::Anchor::kSequence})
+    for (int keys = 1; keys < 30; ++keys)
+      for (int lower = -9; lower < 20; lower += 4)
+        for (int parts = 2; parts < 7; ++parts) {
+          Problem problem{};
+          problem.batch = problem.key_batch = problem.query_heads = problem.key_heads = 1;
+          problem.queries = 11, problem.keys = keys;
+          problem.static_lower = lower, problem.static_upper = lower + 16;
+          const gpu::WorkList whole{Schedule::make(1, 1, 3, 1, true), 1, anchor, {}};
+          gpu::WorkList split = whole;
+          split.tail = {1, 2, parts};
+          const auto tiles_of = [&](const gpu::WorkList& work) {
+            std::multiset<std::pair<int, int>> tiles;
+            for (int index = 0; index < work.size(); ++index) {
+              const gpu::Plan plan = work.plan_or_part<false>(problem, kShape, index);
+              gpu::TileStream stream = work.stream<false>(plan, kShape, 0);
+              for (int i = 0; i < plan.steps; ++i)
+                tiles.emplace(plan.first_row, stream.take_last().first);
+            }
+            return tiles;
+          };
+          EXPECT(tiles_of(split) == tiles_of(whole));
+        }
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -203,5 +268,7 @@ int main(int, char** arguments) {
   if (name == "cover") check_cover();
   if (name == "schedule") check_schedule();
   if (name == "hostile_values") check_hostile_values();
+  if (name == "key_split") check_key_split();
+  if (name == "tail_split") check_tail_split();
   std::printf("%ld\n", checks);
 }

@@ -15,7 +15,18 @@ def program(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["intervals", "tiles", "maps", "slots", "cover", "schedule", "hostile_values"]
+    "name",
+    [
+        "intervals",
+        "tiles",
+        "maps",
+        "slots",
+        "cover",
+        "schedule",
+        "hostile_values",
+        "key_split",
+        "tail_split",
+    ],
 )
 def test_against_a_dense_mask(program, name):
     result = subprocess.run([program, name], capture_output=True, text=True, check=False)

@@ -12,9 +12,12 @@ CUDA = toolchain.ROOT / "cpp/cuda"
 HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
 PORTABLE_SOURCES = [
     pytest.param(
-        source, marks=[] if source.stem == "all_gradients" else pytest.mark.full, id=source.name
+        source,
+        marks=[] if source.stem == "all_gradients" else pytest.mark.full,
+        id=str(source.relative_to(CUDA)),
     )
-    for source in sorted(CUDA.glob("sm80/*.cu")) + sorted(CUDA.glob("passes/*.cu"))
+    for folder in ("sm80", "decoding", "passes")
+    for source in sorted(CUDA.glob(f"{folder}/*.cu"))
 ]
 
 # Parts of mangled names.

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,12 +52,13 @@ def test_small_random_model():
     assert answers[:1] == answers_to(model, prompts[:1], 20, lm.our_attention)
 
 
-def test_generation_holds_the_cache_once():
-    model, most_tokens = small_model(), 2**16
-    batch = lm.batch_of([[1, 2, 3], [4]], most_tokens)
-    compiled = lm.generate.lower(model, *batch, most_tokens, lm.our_attention).compile()
-    cache_bytes = sum(x.nbytes for x in jax.tree.leaves(model.empty_cache(batch[2])))
-    assert compiled.memory_analysis().temp_size_in_bytes < 1.2 * cache_bytes
+def test_the_loop_updates_the_cache_in_place():
+    model, batch = small_model(), lm.batch_of([[1, 2, 3], [4]], 1000)
+    program = lm.generate.lower(model, *batch, 1000, lm.our_attention).compile().as_text()
+    pool = ",".join(map(str, model.empty_cache(batch[2])[0][0].shape))
+    makers = re.findall(rf"= f32\[{pool}\]\S* ([\w-]+)\(", program.partition("\nENTRY")[0])
+    assert "scatter" in makers
+    assert "copy" not in makers
 
 
 def test_pretrained_model():

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn import _backends
+from jax_attn import _backends, _workspace
 from tests.cases import Case, assert_right
 from tests.sim import backend
 from tests.sim.backend import simulated_gpu
@@ -27,6 +27,47 @@ def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
     with simulated_gpu(multiprocessors=multiprocessors):
         assert_right(Case.draw(1, 256, 100, 8, 1, 128))
         assert backend.library().launches() == launches
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(("heads", "launches"), [(6, 1), (7, 2), (1, 2)])
+def test_only_a_partly_filled_wave_is_split(heads, launches, capability):
+    """The second launch is the merge."""
+    case = Case.draw(1, 100, 4096, heads, 1, 128)
+    with simulated_gpu(compute_capability=capability):
+        assert_right(case, case.run_forward())
+        assert backend.library().launches() == launches
+
+
+@pytest.mark.parametrize(
+    ("multiprocessors", "capability"), [(1, 86), (1, 90), (5, 80), (12, 90), (40, 90)]
+)
+@pytest.mark.parametrize("key_heads", [1, 3, 4, 16])
+def test_decoding_on_any_device(key_heads, multiprocessors, capability):
+    lengths = np.array([700, 0, 45])
+    case = Case.draw(3, 1, 700, 2 * key_heads, key_heads, 32, key_value_seq_lengths=lengths)
+    with simulated_gpu(multiprocessors=multiprocessors, compute_capability=capability):
+        assert_right(case, case.run_forward())
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+@pytest.mark.parametrize("options", [{}, {"mask": np.arange(2048) % 3 == 0}], ids=["plain", "mask"])
+def test_stored_program_without_room_for_parts_still_runs(monkeypatch, options, queries):
+    monkeypatch.setattr(_workspace, "_decoding", lambda *_: 0)
+    monkeypatch.setattr(_workspace, "_split_tail", lambda *_: 0)
+    case = Case.draw(1, queries, 2048, 2, 1, **options)
+    with simulated_gpu():
+        assert_right(case, case.run_forward())
+
+
+def test_reproducible_rows_do_not_depend_on_the_rest_of_the_batch():
+    def first_row(other_length):
+        lengths = np.array([900, other_length])
+        case = Case.draw(2, 1, 900, key_value_seq_lengths=lengths, reproducible=True)
+        return case.run_forward()[1][0]
+
+    with simulated_gpu():
+        np.testing.assert_array_equal(first_row(5), first_row(900))
 
 
 def shrink_backward_workspace(monkeypatch, floats):

@@ -1,6 +1,6 @@
-// A block of the decoding kernel: one key head of one team's share.
+// A block of the decoding kernel: some neighbouring key heads of one team's share.
 //
-// A team's blocks are neighbours and start together, so between them they read whole tokens.
+// Its crews keep in step, so that between them they read long runs of memory.
 #pragma once
 
 #include <cstdint>
@@ -15,14 +15,14 @@ namespace jax_attn::decoding {
 inline constexpr int kRuns = warp::kThreads;
 
 template <class Tiles>
-struct Storage {
+struct CrewStorage {
   template <int kRows>
   using Tile = sm80::SharedTile<typename Tiles::Element, kRows, Tiles::kHeadSize>;
 
   Tile<Tiles::kRows> query;
   Tile<kKeyTile> key[Tiles::kStages];
   Tile<kKeyTile> value[Tiles::kStages];
-  int64_t run_lengths[kRuns];
+  int64_t run_lengths[kRuns];  // the first crew's serve the block
 };
 
 template <class Tiles>
@@ -35,7 +35,7 @@ class PartOfJob {
   static constexpr int kStages = Tiles::kStages, kThreads = Tiles::kThreads;
 
  public:
-  JAX_ATTN_DEVICE PartOfJob(const Params& params, Storage<Tiles>& shared, const JobPart& part,
+  JAX_ATTN_DEVICE PartOfJob(const Params& params, CrewStorage<Tiles>& shared, const JobPart& part,
                             int key_head)
       : params_(params),
         problem_(params.problem),
@@ -43,10 +43,11 @@ class PartOfJob {
         part_(part),
         job_(part.job),
         key_head_(key_head),
-        first_row_(warp::index() * warp::kRows),
+        first_row_(warp::index() % Tiles::kWarps * warp::kRows),
         scale_(problem_.scale(job_.sequence.batch)),
         remaining_(LogitScale::from(warp::remaining_scale<Features>(problem_, scale_))),
         unmasked_(remaining_.sign == 1.0f ? job_.plainly_seen(problem_) : Interval{}),
+        policy_(ptx::cache_policy(/*evicts_first=*/params.split.jobs.per_entry == 1)),
         softmax_(remaining_.magnitude) {
     sm80::clear(out_);
   }
@@ -57,25 +58,33 @@ class PartOfJob {
   }
 
  private:
-  // Loads run all but one stage ahead. Every turn commits a group of copies, even an empty one, so
-  // that the same wait always covers the step's own.
+  // Loads run all but one stage ahead. The first goes before all other preparation, which then
+  // takes place while it is in flight.
   JAX_ATTN_DEVICE void attend() {
     const Interval steps = part_.steps;
-    int looked_up = job_.look_up(problem_, steps.begin);
-    load_queries();
+    looked_up_ = job_.look_up(problem_, steps.begin);
+#pragma unroll 1
+    for (int i = 0; i < kStages - 1; ++i) {
+      load_if_there(steps.begin + i);
+      if (i == 0) load_queries();
+      ptx::commit_copies();
+    }
     const ThreadRows<Scores> rows(params_, job_, key_head_, first_row_);
 #pragma unroll 1
-    for (int step = steps.begin - (kStages - 1); step < steps.end; ++step) {
+    for (int step = steps.begin; step < steps.end; ++step) {
       ptx::wait_for_all_but_latest_groups<kStages - 2>();
       ptx::sync_block();
-      if (const int ahead = step + kStages - 1; ahead < steps.end) {
-        load_tile(job_.locate(problem_, ahead, looked_up), stage_of(ahead));
-        if (ahead + 1 < steps.end) looked_up = job_.look_up(problem_, ahead + 1);
-      }
-      ptx::commit_copies();
-      if (step >= steps.begin && first_row_ < job_.live_rows) absorb(rows, step);
+      load_if_there(step + kStages - 1);
+      ptx::commit_copies();  // even an empty group, so that the wait always covers its own step
+      if (first_row_ < job_.live_rows) absorb(rows, step);
     }
     ptx::sync_block();
+  }
+
+  JAX_ATTN_DEVICE void load_if_there(int step) {
+    if (step >= part_.steps.end) return;
+    load_tile(job_.locate(problem_, step, looked_up_), stage_of(step));
+    if (step + 1 < part_.steps.end) looked_up_ = job_.look_up(problem_, step + 1);
   }
 
   JAX_ATTN_DEVICE static uint32_t stage_of(uint32_t step) { return step % kStages; }
@@ -83,7 +92,7 @@ class PartOfJob {
   JAX_ATTN_DEVICE void load_queries() {
     const Element* const queries = static_cast<const Element*>(params_.buffers.query);
     shared_.query.template gather<kThreads, false>(
-        {0, job_.live_rows}, problem_.head_size, [&](int row) {
+        policy_, {0, job_.live_rows}, problem_.head_size, [&](int row) {
           if (row >= job_.live_rows) return queries;  // spares most rounds their division
           const GroupRow own = params_.split.jobs.row(key_head_, job_.rows.begin + row);
           return queries + problem_.query_layout().offset(job_.sequence.batch, own.query, own.head);
@@ -97,7 +106,7 @@ class PartOfJob {
       const Element* const first =
           static_cast<const Element*>(array) + tile.stored_row * row_stride + key_head_ * channels;
       target.template gather<kThreads, true>(
-          job_.keys.relative_to(tile.first), channels,
+          policy_, job_.keys.relative_to(tile.first), channels,
           [&](int row) { return first + int64_t{row} * row_stride; });
     };
     load(shared_.key[stage], params_.buffers.key, problem_.head_size);
@@ -126,7 +135,7 @@ class PartOfJob {
 
   const Params& params_;
   const Problem& problem_;
-  Storage<Tiles>& shared_;
+  CrewStorage<Tiles>& shared_;
   const JobPart& part_;
   const Job& job_;
   const int key_head_;
@@ -134,39 +143,48 @@ class PartOfJob {
   const float scale_;
   const LogitScale remaining_;
   const Interval unmasked_;
+  const ptx::CachePolicy policy_;
+  int looked_up_;  // for the next load
   Softmax softmax_;
   sm80::WeightedSum<Element, Tiles::kHeadSize> out_[1];
 };
 
-// Every block measures the whole line, which costs less than a kernel that did it once for all.
-template <class Tiles>
-JAX_ATTN_DEVICE void run_block(const Params& params) {
-  Storage<Tiles>& shared = ptx::shared_storage<Storage<Tiles>>();
-  const Problem& problem = params.problem;
+// Calls `visit(part)` for each of the team's. Every block measures the whole line, which costs less
+// than a kernel that did it once for all.
+template <class Visit>
+JAX_ATTN_DEVICE void for_each_part(const Params& params, int64_t (&run_lengths)[kRuns], int team,
+                                   Visit visit) {
   const Jobs& jobs = params.split.jobs;
-  const int team = ptx::block_index() / problem.key_heads;
-  const int key_head = ptx::block_index() % problem.key_heads;
-
-  const int run_size = ceil_div(jobs.count, int{kRuns}), runs = ceil_div(jobs.count, run_size);
-  if (const int run = ptx::thread_index(); run < runs) {
-    const Interval own = Interval::of_size(run * run_size, run_size).intersect({0, jobs.count});
-    shared.run_lengths[run] = KeySplit::length_of(problem, jobs, own);
+  if (const int run = ptx::thread_index(); run < kRuns) {
+    const Interval own = Interval::of_size(run * params.run_size, params.run_size);
+    run_lengths[run] = KeySplit::length_of(params.problem, jobs, own.intersect({0, jobs.count}));
   }
   ptx::sync_block();
+  const int runs = lesser(jobs.count, int{kRuns});
   int64_t line_length = 0;
-  for (int run = 0; run < runs; ++run) line_length += shared.run_lengths[run];
+  for (int run = 0; run < runs; ++run) line_length += run_lengths[run];
   const KeySplit split(line_length, params.teams);
 
   LinePlace from;
+  int64_t end = 0;
   for (int run = 0; run < runs; ++run) {
-    if (from.start + shared.run_lengths[run] > split.start_of(team)) break;
-    from = {from.job + run_size, from.start + shared.run_lengths[run]};
+    end += run_lengths[run];
+    if (end <= split.start_of(team)) from = {(run + 1) * params.run_size, end};
   }
-  split.for_each_part(problem, jobs, team, from, [&](const JobPart& part) {
+  split.for_each_part(params.problem, jobs, team, from, visit);
+}
+
+template <class Tiles>
+JAX_ATTN_DEVICE void run_block(const Params& params) {
+  CrewStorage<Tiles>* const crews = &ptx::shared_storage<CrewStorage<Tiles>>();
+  const int own = Tiles::kMostBlockCrews > 1 ? warp::index() / Tiles::kWarps : 0;
+  const uint32_t crew = ptx::block_index() * params.block_crews + own;
+  const int team = crew / params.problem.key_heads, key_head = crew % params.problem.key_heads;
+  for_each_part(params, crews[0].run_lengths, team, [&](const JobPart& part) {
     if (team == part.teams.begin && key_head == 0 && ptx::thread_index() == 0) {
       params.split.teams[part.job_index] = part.teams;
     }
-    PartOfJob<Tiles>(params, shared, part, key_head).run();
+    PartOfJob<Tiles>(params, crews[own], part, key_head).run();
   });
 }
 

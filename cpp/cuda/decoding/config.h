@@ -1,7 +1,6 @@
 // Tile sizes of the decoding kernel. docs/architecture.md explains the loop that they shape.
 #pragma once
 
-#include <cstdlib>
 #include <type_traits>
 
 #include "core/decoding.h"
@@ -9,22 +8,25 @@
 
 namespace jax_attn::decoding {
 
-// A warp holds 16 rows. Most groups have no more, and then a block is one warp that waits for
-// nobody. Otherwise four warps share each tile of keys.
+// A crew is the warps that work on one key head. Each holds 16 rows, and most groups have no more.
 inline constexpr int kNarrowWarps = 1, kWideWarps = 4;
 
-template <class MathT, int kWarps, int kHeadSizeT, int kStagesT = 3>
+template <class MathT, int kWarpsT, int kHeadSizeT>
 struct Tiles {
   using Math = MathT;
   using Element = typename Math::Element;
   using Scores = warp::Accumulator<kKeyTile>;
 
   static constexpr int kHeadSize = kHeadSizeT;
-  static constexpr int kThreads = kWarps * warp::kThreads, kRows = kWarps * warp::kRows;
-  static constexpr int kStages = kHeadSize * sizeof(Element) > 512 ? 2 : kStagesT;
+  static constexpr int kWarps = kWarpsT, kThreads = kWarps * warp::kThreads;
+  static constexpr int kRows = kWarps * warp::kRows;
 
-  // More would add parts to merge, and no bandwidth.
-  static constexpr int kResidentBlocks = kWarps == kNarrowWarps ? 8 : kHeadSize > 128 ? 2 : 3;
+  // About 64 KB in flight for each multiprocessor is enough, and more is no faster.
+  static constexpr int kStages = kWarps == kWideWarps || kHeadSize * sizeof(Element) < 256 ? 3 : 2;
+
+  // On a multiprocessor, as the registers allow.
+  static constexpr int kResidentCrews = kWarps == kNarrowWarps ? 8 : kHeadSize > 128 ? 2 : 3;
+  static constexpr int kMostBlockCrews = kWarps == kNarrowWarps ? 4 : 1;
 
   // A head smaller than its tile loads with zeros.
   static bool serves(const Problem& problem) { return problem.widest_head() <= kHeadSize; }
@@ -32,13 +34,6 @@ struct Tiles {
 
 template <class Math, int kWarps, class Visit>
 void with_head_size(const Problem& problem, Visit visit) {
-  if constexpr (kWarps == 1 && std::is_same_v<typename Math::Element, BFloat16>) {
-    if (const char* knob = getenv("KNOB_STAGES")) {
-      if (*knob == '2') return visit(Tiles<Math, 1, 128, 2>{});
-      if (*knob == '4') return visit(Tiles<Math, 1, 128, 4>{});
-      if (*knob == '6') return visit(Tiles<Math, 1, 128, 6>{});
-    }
-  }
   gpu::with_first_serving<Tiles<Math, kWarps, 64>, Tiles<Math, kWarps, 128>,
                           Tiles<Math, kWarps, 256>>(problem, visit);
 }

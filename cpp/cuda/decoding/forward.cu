@@ -1,4 +1,5 @@
 // The decoding kernel's launch: how many teams there are, and the passes around them.
+#include <cstdlib>
 #include <stdexcept>
 
 #include "cuda/decoding/attention.h"
@@ -9,25 +10,45 @@
 namespace jax_attn::decoding {
 
 template <class Tiles>
-__global__ void __launch_bounds__(Tiles::kThreads, Tiles::kResidentBlocks)
+__global__ void __launch_bounds__(Tiles::kMostBlockCrews* Tiles::kThreads,
+                                  Tiles::kResidentCrews / Tiles::kMostBlockCrews)
     decoding_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(Storage<Tiles>) <= sm80::kSmallSharedBytes, "the tiles must fit every GPU");
+  static_assert(sizeof(CrewStorage<Tiles>) <= sm80::kSmallSharedBytes, "a crew fits every GPU");
   ptx::let_next_kernel_start();
   run_block<Tiles>(params);
 }
 
 namespace {
 
-// Enough to fill the device once. A second wave would begin with an idle memory.
+struct Staffing {
+  int teams;
+  int block_crews;
+};
+
+// Enough to fill the device once, as a second wave would begin with an idle memory. Blocks are as
+// large as they can be without leaving much of it empty.
 template <class Tiles>
-int teams_for(const Problem& problem, const Jobs& jobs, const cuda::Device& device) {
-  int resident = lesser(Tiles::kResidentBlocks, device.resident_blocks(sizeof(Storage<Tiles>)));
-  if (const char* knob = getenv("KNOB_BLOCKS"))
-    resident = lesser(atoi(knob), device.resident_blocks(sizeof(Storage<Tiles>)));
-  int teams = clamp<int64_t>(device.multiprocessors * resident / problem.key_heads, 1,
-                             KeySplit::most_teams(problem, jobs));
-  if (const char* knob = getenv("KNOB_TEAMS")) teams = lesser(teams, atoi(knob));
-  return teams;
+Staffing staff(const Problem& problem, const Jobs& jobs, const cuda::Device& device) {
+  const auto with = [&](int crews) {
+    const int fitting = device.resident_blocks(crews * sizeof(CrewStorage<Tiles>));
+    int resident = Tiles::kResidentCrews;
+    if (const char* knob = getenv("KNOB_RESIDENT")) resident = atoi(knob);
+    const int blocks = device.multiprocessors * lesser(resident / crews, fitting);
+    int64_t most = KeySplit::most_teams(problem, jobs);
+    if (const char* knob = getenv("KNOB_TEAMS")) most = atoi(knob);
+    return Staffing{int(lesser<int64_t>(blocks * crews / problem.key_heads, most)), crews};
+  };
+  if (const char* knob = getenv("KNOB_CREWS")) return with(atoi(knob));
+  const int most_teams = with(1).teams;
+  for (int crews = Tiles::kMostBlockCrews; crews > 1; --crews) {
+    const Staffing candidate = with(crews);
+    const int64_t blocks = int64_t{candidate.teams} * problem.key_heads / crews;
+    if (problem.key_heads % crews == 0 && 4 * candidate.teams >= 3 * most_teams &&
+        4 * blocks >= 3 * device.multiprocessors) {
+      return candidate;
+    }
+  }
+  return {greater(most_teams, 1), 1};
 }
 
 template <class Tiles>
@@ -38,7 +59,7 @@ bool try_launch(const Problem& problem, const ForwardBuffers& buffers,
   Jobs& jobs = split.jobs;
   const int64_t table_words = jobs.count * (int64_t{jobs.list_size} + 1 + 2);
   const int64_t team_words = split.partial_rows(1) * (problem.value_head_size + 2);
-  const int wanted_teams = teams_for<Tiles>(problem, jobs, context.device);
+  const auto [wanted_teams, crews] = staff<Tiles>(problem, jobs, context.device);
   const int teams = lesser<int64_t>(
       wanted_teams, (workspace.words_left(/*pieces=*/5) - table_words) / team_words);
   if (teams < (problem.pages ? 1 : ceil_div(wanted_teams, 2))) return false;
@@ -52,9 +73,12 @@ bool try_launch(const Problem& problem, const ForwardBuffers& buffers,
     jobs.tile_lists = workspace.take<int>(int64_t{jobs.count} * jobs.list_size);
     cuda::list_tiles(problem, jobs, context.stream);
   }
-  cuda::launch("the decoding kernel", decoding_kernel<Tiles>,
-               {teams * problem.key_heads, Tiles::kThreads, sizeof(Storage<Tiles>)}, context.stream,
-               Params{problem, buffers, split, partials, teams});
+  cuda::launch(
+      "the decoding kernel", decoding_kernel<Tiles>,
+      {teams * problem.key_heads / crews, crews * Tiles::kThreads,
+       crews * int{sizeof(CrewStorage<Tiles>)}},
+      context.stream,
+      Params{problem, buffers, split, partials, teams, crews, ceil_div(jobs.count, kRuns)});
   if (teams > 1) {
     const auto shape = gpu::MergeShape::of(teams / jobs.count, problem.value_head_size);
     cuda::merge_parts<SplitJobs>({problem, buffers, partials, split, shape}, context.stream);

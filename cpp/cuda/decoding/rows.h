@@ -16,6 +16,8 @@ struct Params {
   SplitJobs split;
   PartialResults partials;
   int teams;
+  int block_crews;  // which divides the key heads
+  int run_size;     // of jobs
 };
 
 template <class Scores>

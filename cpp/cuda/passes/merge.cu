@@ -8,7 +8,7 @@
 namespace jax_attn::cuda {
 
 template <class Element, class Rows>
-__global__ void __launch_bounds__(gpu::MergeShape::kThreads)
+__global__ void __launch_bounds__(gpu::MergeShape::kThreads, 1)
     merge_kernel(const __grid_constant__ gpu::MergeParams<Rows> params) {
   ptx::wait_for_previous_kernel();
   gpu::merge(

@@ -21,6 +21,25 @@ JAX_ATTN_DEVICE void copy_async(uint32_t destination, const void* source, bool e
   }
 }
 
+using CachePolicy = uint64_t;
+
+// What is read once had better leave L2 first.
+JAX_ATTN_DEVICE CachePolicy cache_policy(bool evicts_first) {
+  CachePolicy first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evicts_first ? first : normal;
+}
+
+// copy_async<16> under a policy.
+JAX_ATTN_DEVICE void copy_chunk_async(CachePolicy policy, uint32_t destination, const void* source,
+                                      bool exists) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
+      "l"(source), "r"(exists ? 16 : 0), "l"(policy)
+      : "memory");
+}
+
 // Closes a group, of the copies that this thread has started since the last.
 JAX_ATTN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

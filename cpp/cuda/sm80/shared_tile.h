@@ -54,7 +54,8 @@ class alignas(128) SharedTile {
   // Starts copies of rows that may lie anywhere, by all `kThreads` of the block. `start_of(row)` is
   // where one begins. All but `rows`, and the channels from `channels` on, become zeros.
   template <int kThreads, bool kUnrolled, class StartOf>
-  JAX_ATTN_DEVICE void gather(Interval rows, int channels, StartOf start_of) {
+  JAX_ATTN_DEVICE void gather(ptx::CachePolicy policy, Interval rows, int channels,
+                              StartOf start_of) {
     static_assert(kRun == 2 && kRows * kChunks % kThreads == 0, "rows are in order, rounds whole");
     constexpr int kRowThreads = lesser(kChunks, kThreads), kRowsAtOnce = kThreads / kRowThreads;
     const uint32_t thread = ptx::held_thread_index() % kThreads;
@@ -65,8 +66,8 @@ class alignas(128) SharedTile {
 #pragma unroll
       for (int first_chunk = 0; first_chunk < kChunks; first_chunk += kRowThreads) {
         const int chunk = first_chunk + thread % kRowThreads;
-        ptx::copy_async<kChunkBytes>(cursor(row, chunk).address, source + chunk * kChunkElements,
-                                     rows.contains(row) && chunk * kChunkElements < channels);
+        ptx::copy_chunk_async(policy, cursor(row, chunk).address, source + chunk * kChunkElements,
+                              rows.contains(row) && chunk * kChunkElements < channels);
       }
     }
   }

@@ -97,6 +97,8 @@ class BackwardConsumer {
     operations.share(d_scores, shared_.d_scores[Exchange::buffer(step_)]);
 
     FirstPart d_query;
+    // With these longer tiles ptxas would otherwise sink the rounding of P into the turn.
+    if constexpr (Tiles::kHeadSize == 64) ptx::sync_warp();
     turns_.take();
     if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, d_query);
     operations.start_value_gradient(step_, weights);

@@ -70,6 +70,11 @@ struct Forward64Short : Heads<64> {
   static constexpr float kCostPerRow = 1.14f;  // measured, against Forward64
 };
 
+// For short sequences that these cover in as many steps, with an eighth fewer exponentials.
+struct Forward64Narrow : Forward64Short {
+  static constexpr int kStreamed = 112;
+};
+
 // Queries in registers spare a fifth of the traffic in shared memory, and so some power.
 struct Forward128 : Heads<128> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;

@@ -44,7 +44,8 @@ void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers,
   constexpr gpu::TileShape kShape = shape_of<Tiles>();
   const int token_bytes = (problem.head_size + problem.value_head_size) * kElementBytes;
   gpu::WorkList list = cuda::plan_work(problem, {kShape, token_bytes}, context);
-  if constexpr (std::is_same_v<typename Tiles::Features, gpu::Plain>) {
+  if constexpr (std::is_same_v<typename Tiles::Features, gpu::Plain> &&
+                !std::is_base_of_v<Forward64Narrow, Tiles>) {
     const PartialResults partials =
         cuda::split_tail(list, problem, kShape, context.device.multiprocessors, context.workspace);
     if (list.tail.items > 0) {
@@ -68,6 +69,11 @@ bool suits_short_tiles(const Problem& problem, const cuda::Device& device) {
          rows_in_series(problem, Forward64::kHeld, device);
 }
 
+bool suits_narrow_tiles(const Problem& problem) {
+  return ceil_div(problem.keys, Forward64Narrow::kStreamed) ==
+         ceil_div(problem.keys, Forward64Short::kStreamed);
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
@@ -78,6 +84,9 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::Launch
     };
     if (Kernel<Forward64>::serves(problem) && !suits_short_tiles(problem, context.device)) {
       return run(Kernel<Forward64>{});
+    }
+    if (Kernel<Forward64Narrow>::serves(problem) && suits_narrow_tiles(problem)) {
+      return run(Kernel<Forward64Narrow>{});
     }
     gpu::with_first_serving<Kernel<Forward64Short>, Kernel<Forward64Short, Patterned>,
                             Kernel<Forward64Short, Dropping>, Kernel<Forward64Short, General>,

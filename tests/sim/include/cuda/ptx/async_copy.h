@@ -18,6 +18,14 @@ void copy_async(uint32_t destination, const void* source, bool exists) {
   sim::copy_async(destination, source, kBytes, exists);
 }
 
+// There are no caches here.
+struct CachePolicy {};
+inline CachePolicy cache_policy(bool) { return {}; }
+
+inline void copy_chunk_async(CachePolicy, uint32_t destination, const void* source, bool exists) {
+  copy_async<16>(destination, source, exists);
+}
+
 void commit_copies();
 
 template <int kGroups>
