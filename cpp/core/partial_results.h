@@ -16,6 +16,10 @@ namespace jax_attn {
 struct PartialResults {
   float* outs;  // (rows, value head size)
   LogSum* log_sums;
+
+  JAX_ATTN_INLINE static int row_words(const Problem& problem) {
+    return problem.value_head_size + sizeof(LogSum) / sizeof(float);
+  }
 };
 
 // The online softmax once more, with a part for a key.

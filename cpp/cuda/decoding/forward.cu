@@ -1,5 +1,4 @@
 // The decoding kernel's launch: how many teams there are, and the passes around them.
-#include <cstdlib>
 #include <stdexcept>
 
 #include "cuda/decoding/attention.h"
@@ -31,14 +30,10 @@ template <class Tiles>
 Staffing staff(const Problem& problem, const Jobs& jobs, const cuda::Device& device) {
   const auto with = [&](int crews) {
     const int fitting = device.resident_blocks(crews * sizeof(CrewStorage<Tiles>));
-    int resident = Tiles::kResidentCrews;
-    if (const char* knob = getenv("KNOB_RESIDENT")) resident = atoi(knob);
-    const int blocks = device.multiprocessors * lesser(resident / crews, fitting);
-    int64_t most = KeySplit::most_teams(problem, jobs);
-    if (const char* knob = getenv("KNOB_TEAMS")) most = atoi(knob);
-    return Staffing{int(lesser<int64_t>(blocks * crews / problem.key_heads, most)), crews};
+    const int blocks = device.multiprocessors * lesser(Tiles::kResidentCrews / crews, fitting);
+    const int64_t teams = blocks * crews / problem.key_heads;
+    return Staffing{int(lesser(teams, KeySplit::most_teams(problem, jobs))), crews};
   };
-  if (const char* knob = getenv("KNOB_CREWS")) return with(atoi(knob));
   const int most_teams = with(1).teams;
   for (int crews = Tiles::kMostBlockCrews; crews > 1; --crews) {
     const Staffing candidate = with(crews);
@@ -57,17 +52,16 @@ bool try_launch(const Problem& problem, const ForwardBuffers& buffers,
   gpu::Workspace& workspace = context.workspace;
   SplitJobs split{Jobs::of(problem, Tiles::kRows), problem.key_heads};
   Jobs& jobs = split.jobs;
-  const int64_t table_words = jobs.count * (int64_t{jobs.list_size} + 1 + 2);
-  const int64_t team_words = split.partial_rows(1) * (problem.value_head_size + 2);
+  constexpr int kJobWords = (sizeof(Interval) + sizeof(int)) / sizeof(int);  // besides its list
+  const int64_t table_words = jobs.count * (int64_t{jobs.list_size} + kJobWords);
+  const int64_t team_words = split.partial_rows(1) * PartialResults::row_words(problem);
   const auto [wanted_teams, crews] = staff<Tiles>(problem, jobs, context.device);
   const int teams = lesser<int64_t>(
       wanted_teams, (workspace.words_left(/*pieces=*/5) - table_words) / team_words);
   if (teams < (problem.pages ? 1 : ceil_div(wanted_teams, 2))) return false;
 
   split.teams = workspace.take<Interval>(jobs.count);
-  const int64_t rows = split.partial_rows(teams);
-  const PartialResults partials{workspace.take<float>(rows * problem.value_head_size),
-                                workspace.take<LogSum>(rows)};
+  const PartialResults partials = gpu::take_partials(workspace, problem, split.partial_rows(teams));
   if (problem.has_pattern()) {
     jobs.tile_counts = workspace.take<int>(jobs.count);
     jobs.tile_lists = workspace.take<int>(int64_t{jobs.count} * jobs.list_size);
@@ -90,7 +84,7 @@ bool try_launch(const Problem& problem, const ForwardBuffers& buffers,
 
 bool try_forward(const Problem& problem, const ForwardBuffers& buffers,
                  cuda::LaunchContext context) {
-  if (!suits_decoding(problem) || getenv("KNOB_OFF")) return false;
+  if (!suits_decoding(problem)) return false;
   bool is_launched = false;
   with_tiles(problem, [&]<class Tiles>(Tiles) {
     is_launched = try_launch<Tiles>(problem, buffers, context);

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "core/key_split.h"
 #include "cuda/passes/merge.h"
 #include "cuda/warp/global_rows.h"
@@ -29,7 +27,7 @@ void merge_parts(const gpu::MergeParams<Rows>& params, cudaStream_t stream) {
            {.blocks = checked_work_count(params.shape.blocks(params.rows.size())),
             .threads = gpu::MergeShape::kThreads,
             .shared_bytes = sizeof(gpu::MergeStorage),
-            .starts_early = can_start_early(kernel) && !getenv("KNOB_NO_PDL")},
+            .starts_early = can_start_early(kernel)},
            stream, params);
   });
 }

@@ -1,8 +1,6 @@
 // Around a forward kernel: decides whether its last wave is split, and then merges it.
 #pragma once
 
-#include <cstdlib>
-
 #include "cuda/launch_context.h"
 #include "cuda/passes/merge.h"
 #include "gpu/tail_rows.h"
@@ -17,30 +15,26 @@ inline PartialResults split_tail(gpu::WorkList& work, const Problem& problem, gp
   const Visibility band = problem.static_visibility();
   const bool is_even = !problem.bands && !problem.query_lengths && !problem.key_lengths &&
                        band.seen_by_all(band.live_rows()).size() == problem.keys;
-  if (problem.reproducible || work.tables.order || workers == 0 || getenv("KNOB_NO_TAIL") ||
+  if (problem.reproducible || work.tables.order || workers == 0 ||
       !(is_even || work.schedule.size() < workers)) {
     return {};
   }
   const int keys = band.seen_by_any({problem.queries - shape.held, problem.queries}).size();
   // A persistent kernel still has its counter to take.
   const int64_t room =
-      workspace.words_left(/*pieces=*/3) / shape.held / (problem.value_head_size + 2);
+      workspace.words_left(/*pieces=*/3) / shape.held / PartialResults::row_words(problem);
   work.tail =
       TailSplit::choose(work.schedule.size(), ceil_div(keys, shape.streamed), workers, room);
-  const int64_t rows = int64_t{work.tail.all_parts()} * shape.held;
-  return {workspace.take<float>(rows * problem.value_head_size), workspace.take<LogSum>(rows)};
+  return gpu::take_partials(workspace, problem, int64_t{work.tail.all_parts()} * shape.held);
 }
 
 inline void merge_tail(const gpu::WorkList& work, const Problem& problem, gpu::TileShape shape,
                        const ForwardBuffers& buffers, PartialResults partials,
                        cudaStream_t stream) {
   if (work.tail.items == 0) return;
-  merge_parts<gpu::TailRows>({problem,
-                              buffers,
-                              partials,
-                              {work.schedule, work.tail, shape.held},
-                              gpu::MergeShape::of(work.tail.parts, problem.value_head_size)},
-                             stream);
+  const gpu::TailRows rows{work.schedule, work.tail, shape.held};
+  const auto merge = gpu::MergeShape::of(work.tail.parts, problem.value_head_size);
+  merge_parts<gpu::TailRows>({problem, buffers, partials, rows, merge}, stream);
 }
 
 }  // namespace jax_attn::cuda
