@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from tests.compiling import QUICKLY
 from tests.oracle import Results
 
 TF32_FRACTION_BITS = 10
@@ -38,7 +39,9 @@ def _tf32_product(formula, a, b, **options):
     return product(a, b)
 
 
-@functools.partial(jax.jit, static_argnames="in_tf32", compiler_options=_ONE_SUM_A_PRODUCT)
+@functools.partial(
+    jax.jit, static_argnames="in_tf32", compiler_options=_ONE_SUM_A_PRODUCT | QUICKLY
+)
 def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
     """With the roundings of `jax.nn.dot_product_attention`.
 

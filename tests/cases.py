@@ -11,6 +11,7 @@ import numpy as np
 import jax_attn
 from jax_attn import _backends
 from tests import baseline, oracle
+from tests.compiling import QUICKLY
 from tests.oracle import Results
 
 
@@ -103,7 +104,7 @@ class Case:
 
         traced = {name: x for name, x in self.options.items() if is_traced(x)}
 
-        @jax.jit
+        @functools.partial(jax.jit, compiler_options=QUICKLY)
         def step(inputs, cotangents, traced):
             def attention(query, key, value, bias, sinks):
                 options = self.options | traced | {"implementation": implementation, "sinks": sinks}
@@ -126,7 +127,8 @@ class Case:
     def run_forward(self):
         """Only the output and the log-sum-exp."""
         attend = functools.partial(jax_attn.attention_with_lse, implementation="fused")
-        return jax.device_get(jax.jit(functools.partial(attend, **self.options))(*self.inputs))
+        compiled = jax.jit(functools.partial(attend, **self.options), compiler_options=QUICKLY)
+        return jax.device_get(compiled(*self.inputs))
 
 
 def _root_mean_square(x):

@@ -169,7 +169,8 @@ def _measure_decoding(
             with _entering(label, entry):
                 attend = functools.partial(decoding.CONTESTANTS[name], workload)
                 runner = decoding.chain(attend, query, workload.as_given(cache))
-                _judge(entry, decoding.errors(runner, workload, query, cache), workload.dtype)
+                errors = decoding.errors(runner.start()["out"], workload, query, cache)
+                _judge(entry, errors, workload.dtype)
                 runners[label] = runner
     for label, seconds in timing.race(runners, options.seconds, options.rounds).items():
         entry, size, calls = entries[label]

@@ -9,7 +9,8 @@ import jax
 
 import jax_attn
 from jax_attn._backends import BACKENDS, KERNEL_DTYPES, Backend
-from jax_attn._cli import accuracy, contestants
+from jax_attn._cli import accuracy, contestants, decoding
+from jax_attn._cli.decoding import Decoding
 from jax_attn._cli.workloads import Workload
 
 _WORKLOADS = (
@@ -29,6 +30,10 @@ _WORKLOADS = (
         bias=True,
         dropout_rate=0.2,
     ),
+)
+_DECODING = (
+    Decoding("decoding, mask", 2, 1024, 8, 2, 64, live=(300, 1000), given_as="mask"),
+    Decoding("decoding, pages", 3, 1024, 8, 2, 128, queries=5, live=(300, 1000), given_as="pages"),
 )
 
 
@@ -63,12 +68,16 @@ def run(_: argparse.Namespace) -> int:
     columns = "".join(f"{name:>9}" for name in ("out", "dq", "dk", "dv", "dbias"))
     print(f"\n{'relative error':42}{columns}")
     dtypes = [dtype.dtype.name for dtype in KERNEL_DTYPES]
-    passed = [_compare(dataclasses.replace(w, dtype=dtype)) for dtype in dtypes for w in _WORKLOADS]
+    passed = [
+        _judge(dataclasses.replace(workload, dtype=dtype))
+        for dtype in dtypes
+        for workload in (*_WORKLOADS, *_DECODING)
+    ]
     print(f"\n{sum(passed)} of {len(passed)} checks passed")
     return 0 if all(passed) else 1
 
 
-def _compare(workload: Workload) -> bool:
+def _training_errors(workload: Workload) -> list[float]:
     inputs = workload.draw()
     attention = functools.partial(contestants.ours, None, workload, inputs.given)
     results = jax.jit(functools.partial(accuracy.training_step, attention))(
@@ -79,7 +88,19 @@ def _compare(workload: Workload) -> bool:
     samples = {
         name: accuracy.sample(name, x, workload) for name, x in jax.device_get(results).items()
     }
-    errors = accuracy.relative_errors(samples, expected)
+    return accuracy.relative_errors(samples, expected)
+
+
+def _decoding_errors(workload: Decoding) -> list[float]:
+    query, cache = workload.draw()
+    attend = jax.jit(functools.partial(decoding.CONTESTANTS[contestants.OURS], workload))
+    return decoding.errors(attend(query, workload.as_given(cache)), workload, query, cache)
+
+
+def _judge(workload: Workload | Decoding) -> bool:
+    errors = (
+        _training_errors(workload) if isinstance(workload, Workload) else _decoding_errors(workload)
+    )
     passed = max(errors) <= accuracy.largest_error(workload.dtype)
     label = f"{workload.dtype}, head {workload.head_size}, {workload.name}"
     columns = "".join(f"{error:9.1e}" for error in errors)

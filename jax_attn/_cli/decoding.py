@@ -128,7 +128,7 @@ def reader(platform: str) -> tuple[Runner, int]:
     return Runner(lambda: {"sum": total(data)}, jax.block_until_ready, np.asarray), data.nbytes
 
 
-def errors(runner: Runner, workload: Decoding, query: Array, cache: Arrays) -> list[float]:
+def errors(out: Array, workload: Decoding, query: Array, cache: Arrays) -> list[float]:
     """On the last key head of the last sequence, against NumPy in float64."""
     length, group = workload.lengths[-1], workload.heads // workload.key_heads
     queries = np.asarray(query[-1, :, -group:], np.float64)
@@ -136,7 +136,7 @@ def errors(runner: Runner, workload: Decoding, query: Array, cache: Arrays) -> l
     seen = np.arange(length) <= np.arange(length - workload.queries, length)[:, None, None]
     weights = np.exp(queries @ keys.T / workload.head_size**0.5) * seen
     expected = weights @ values / weights.sum(-1, keepdims=True)
-    got = runner.to_numpy(runner.start()["out"])[-1, :, -group:]
+    got = np.asarray(out)[-1, :, -group:]
     return accuracy.relative_errors({"out": got}, {"out": expected})
 
 

@@ -29,6 +29,13 @@ def test_right(dtype):
 
 
 @pytest.mark.usefixtures("_instruction_set")
+@pytest.mark.parametrize("queries", [1, 3, 11])
+def test_decoding_with_rows_that_fill_the_lanes_or_not(queries):
+    case = Case.draw(2, queries, 1300, 2, 2, 77, 35, "float32", is_causal=True, query_offset=1111)
+    assert_right(case, case.run_forward())
+
+
+@pytest.mark.usefixtures("_instruction_set")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_conversions_of_every_value(dtype):
     """With equal logits the output is the mean of two values, and that of neighbours is a tie."""

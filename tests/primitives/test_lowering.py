@@ -186,6 +186,14 @@ def test_kernel_family_chosen_by_hand(monkeypatch):
         (lambda q, k, v: (q, k, v.astype("float16")), 0, "value has the wrong element type"),
         (lambda q, k, v: (q, k), 0, "the operand value is missing"),
         (lambda q, k, v: (q, k, v), 2, "the operand query_lengths is missing"),
+        (lambda q, k, v: (q, k, v), 1 << 15, "the operand page_table is missing"),
+        (lambda q, k, v: (q, k[:, :24], v[:, :24], q), 1 << 15, "pages of a multiple of 16 tokens"),
+        (
+            lambda q, k, v: (q, k[:, :16], v, q),
+            1 << 15,
+            r"key has shape \(1, 16, 2, 64\), expected",
+        ),
+        (lambda q, k, v: (q, k, v, np.zeros((2, 3), "int32")), 1 << 15, "page_table has shape"),
         (lambda q, k, v: (q, k, v, q), 1 << 20, "upgrade jax_attn"),
     ],
 )
