@@ -8,7 +8,6 @@ from tests.toolchain import ROOT
 
 PROGRAM = """
 import functools, sys, jax, numpy as np, jax_attn
-from tests.cases import Case, assert_close
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
@@ -17,6 +16,7 @@ jax.distributed.initialize(
     address, 2, int(sys.argv[2]), cluster_detection_method="deactivate",
     coordinator_bind_address=address,
 )
+from tests.cases import Case, assert_close  # which starts the back end
 
 def step(attention, segment_ids, *inputs):
     attention = functools.partial(attention, segment_ids=segment_ids, is_causal=True)
