@@ -19,8 +19,9 @@ inline PartialResults take_partials(Workspace& workspace, const Problem& problem
 struct MergeShape {
   static constexpr int kLanes = 16, kGroups = 16, kThreads = kLanes * kGroups;
   static constexpr int kLaneChannels = 4, kGroupChannels = kLanes * kLaneChannels;
-  static constexpr int kPartsInFlight =
-      9;  // so that one round covers a part from each multiprocessor
+
+  // So that one round of all groups covers a part from each multiprocessor.
+  static constexpr int kPartsInFlight = 9;
 
   int groups_per_row;  // a power of two
   int slices;          // of a row's channels
