@@ -57,7 +57,7 @@ def test_the_loop_updates_the_cache_in_place():
     program = lm.generate.lower(model, *batch, 1000, lm.our_attention).compile().as_text()
     pool = ",".join(map(str, model.empty_cache(batch[2])[0][0].shape))
     makers = re.findall(rf"= f32\[{pool}\]\S* ([\w-]+)\(", program.partition("\nENTRY")[0])
-    assert "scatter" in makers
+    assert {"scatter", "dynamic-update-slice"} & set(makers)  # XLA may expand one into the other
     assert "copy" not in makers
 
 
