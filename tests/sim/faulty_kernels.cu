@@ -35,6 +35,7 @@ enum class Fault {
   kPlainStorePastEnd,
   kStorePastSharedMemory,
   kNoProxyFence,
+  kNoProxyFenceAfterLoads,
   kNoBarrier,
   kDivergence,
   kUnwrittenSharedMemory,
@@ -59,7 +60,8 @@ void produce(const Params& params, Storage& shared) {
                                     : params.fault == Fault::kTooManyBytes ? 3
                                                                            : 2);
   for (int step = 0; step < kSteps; ++step) {
-    shared.pipeline.acquire(step);
+    params.fault == Fault::kNoProxyFenceAfterLoads ? shared.pipeline.acquire(step)
+                                                   : shared.pipeline.acquire_after_loads(step);
     ptx::Mbarrier& barrier = shared.pipeline.publish_copies(step, bytes);
     shared.a.load(params.a, {0, 0, step * kSize}, barrier);
     shared.b.load(params.b, {0, 0, step * kSize}, barrier);

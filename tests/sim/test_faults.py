@@ -26,6 +26,7 @@ FAULTS = {
     "plain store past the end": PLACE + "a write of 2 bytes is out of bounds, at byte 8192 of out",
     "store past shared memory": PLACE + "stmatrix .* is out of bounds",
     "no proxy fence": PLACE + "wgmma reads .* without a proxy fence",
+    "no proxy fence after loads": ANY_WARP + ".* overwrites .* loaded, without a proxy fence",
     "no barrier": PLACE + "race .* by warp [4-7]",
     "divergence": PLACE + "the warp has diverged",
     "unwritten shared memory": None,

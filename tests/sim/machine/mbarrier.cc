@@ -57,8 +57,10 @@ void start_copy(Block& block, const char* what, uint32_t offset, int bytes, int 
                 ptx::Mbarrier& barrier, std::function<void()> write, Block* counter) {
   if (!counter) counter = &block;
   MbarrierState& state = state_of(barrier, *counter);
-  block.races.write({what, this_warp().clock, {state.agent, state.phase + 1}}, offset, bytes,
-                    {.swizzle_bytes = uint16_t(swizzle_bytes)});
+  // Less than a chunk is st.async, which is of the same proxy as a load.
+  const Clock* const fenced = bytes < int{kChunkBytes} ? nullptr : &this_warp().fenced;
+  block.races.write({what, this_warp().clock, {state.agent, state.phase + 1}, false, fenced},
+                    offset, bytes, {.swizzle_bytes = uint16_t(swizzle_bytes)});
   std::memset(block.shared.data() + offset, kNanByte, bytes);
   state.bytes_in_flight += bytes;
   counter->copies.push_back({&state, bytes, std::move(write)});

@@ -110,7 +110,7 @@ void check_global(const char* what, const void* address, size_t bytes, bool is_w
 
 void touch_shared(const char* what, uint32_t offset, uint32_t bytes, bool is_write) {
   const Thread& thread = this_thread();
-  const Access access{what, this_warp().clock, this_warp().now()};
+  const Access access{what, this_warp().clock, this_warp().now(), !is_write};
   if (!is_write) return this_block().races.read(access, offset, bytes);
   this_block().races.write(
       access, offset, bytes,
@@ -217,7 +217,10 @@ void store_matrices_transposed(uint32_t address, const uint32_t (&pairs)[4]) {
   });
 }
 
-void fence_async_proxy() { this_thread().proxy_fences.push_back(this_warp().now().epoch); }
+void fence_async_proxy() {
+  this_thread().proxy_fences.push_back(this_warp().now().epoch);
+  this_warp().fenced = this_warp().clock;
+}
 
 }  // namespace jax_attn::ptx
 

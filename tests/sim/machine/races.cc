@@ -34,6 +34,7 @@ void RaceDetector::read(const Access& access, uint32_t offset, uint32_t bytes) {
     require_after_writes(access, chunk, words, start);
     Read& read = chunk.reads[access.stamp.agent - first_agent_];
     read.words = read.epoch == access.stamp.epoch ? read.words | words : words;
+    read.has_load |= access.is_load;
     read.epoch = access.stamp.epoch;
   });
 }
@@ -43,11 +44,20 @@ void RaceDetector::write(const Access& access, uint32_t offset, uint32_t bytes,
   for_each_chunk(offset, bytes, [&](Chunk& chunk, uint32_t words, uint32_t start) {
     require_after_writes(access, chunk, words, start);
     for (int warp = 0; warp < kReaders; ++warp) {
-      const Read read = chunk.reads[warp];
-      if (read.epoch > access.clock.epochs[first_agent_ + warp] && (read.words & words)) {
+      Read& read = chunk.reads[warp];
+      if (!(read.words & words)) continue;
+      const auto precedes = [&](const Clock& clock) {
+        return read.epoch <= clock.epochs[first_agent_ + warp];
+      };
+      if (!precedes(access.clock)) {
         fail("race at shared byte ", start, ": ", access.what, " is not ordered with a read by ",
              name_of_reader(warp), "; either the buffer was released early, or a wait is missing");
       }
+      if (read.has_load && access.fenced && !precedes(*access.fenced)) {
+        fail(access.what, " overwrites shared byte ", start, ", which ", name_of_reader(warp),
+             " loaded, without a proxy fence");
+      }
+      read.has_load = false;
     }
     for (int word = 0; word < kChunkWords; ++word) {
       if (words >> word & 1) chunk.writes[word] = access.stamp;

@@ -15,7 +15,7 @@ namespace jax_attn::sim {
 inline constexpr int kMaxWarps = 16;
 inline constexpr int kTensorCores = kMaxWarps;  // Blackwell's, as an agent of their block
 inline constexpr int kReaders = kTensorCores + 1;
-inline constexpr int kMaxAgents = 80;
+inline constexpr int kMaxAgents = 96;
 inline constexpr uint32_t kChunkBytes = 16;
 
 // One moment of one agent. Epoch 0 is before everything.
@@ -40,6 +40,8 @@ struct Access {
   const char* what;
   const Clock& clock;
   Stamp stamp;
+  bool is_load = false;           // an ordinary one
+  const Clock* fenced = nullptr;  // of a copy: what its warp knew at its last proxy fence
 };
 
 // How the last write to a chunk was made.
@@ -72,7 +74,8 @@ class RaceDetector {
 
   struct Read {
     uint32_t words : kChunkWords = 0;
-    uint32_t epoch : 32 - kChunkWords = 0;
+    uint32_t has_load : 1 = false;  // since the last write
+    uint32_t epoch : 31 - kChunkWords = 0;
   };
 
   struct Chunk {

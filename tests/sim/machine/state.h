@@ -101,6 +101,7 @@ struct Warp {
   Block* block;
   Thread threads[kLanes];
   Clock clock;
+  Clock fenced;   // what it knew at its last proxy fence
   int registers;  // a thread
 
   // The meeting point of collectives. A lane may post to the next before others have read the last.
