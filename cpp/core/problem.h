@@ -92,6 +92,12 @@ struct Problem {
   JAX_ATTN_INLINE bool is_packed() const { return boundaries > 0; }
   JAX_ATTN_INLINE bool has_pattern() const { return mask || query_segments; }
 
+  // Whether every tile of the bias begins on 16 bytes, and is of the inputs' 16-bit type.
+  JAX_ATTN_INLINE bool has_aligned_bias() const {
+    return bias.type == element_type && element_type != ElementType::kFloat32 &&
+           bias.shape.columns % 8 == 0 && !key_lengths;
+  }
+
   JAX_ATTN_INLINE Layout query_layout() const { return {batch, queries, query_heads, head_size}; }
   JAX_ATTN_INLINE Layout key_layout() const { return {batch, keys, key_heads, head_size}; }
   JAX_ATTN_INLINE Layout value_layout() const { return {batch, keys, key_heads, value_head_size}; }

@@ -20,10 +20,14 @@ struct Broadcast {
   JAX_ATTN_INLINE int row_stride() const { return rows > 1 ? columns : 0; }
   JAX_ATTN_INLINE int column_stride() const { return columns > 1 ? 1 : 0; }
 
-  JAX_ATTN_INLINE int64_t plane_offset(int batch_index, int head) const {
+  JAX_ATTN_INLINE int64_t plane(int batch_index, int head) const {
     // The usual cases spare a GPU the division.
     const int entry = batch == 1 ? 0 : sharers == 1 ? batch_index : batch_index / sharers;
-    return (int64_t{entry} * heads + (heads > 1 ? head : 0)) * rows * columns;
+    return int64_t{entry} * heads + (heads > 1 ? head : 0);
+  }
+
+  JAX_ATTN_INLINE int64_t plane_offset(int batch_index, int head) const {
+    return plane(batch_index, head) * rows * columns;
   }
 };
 

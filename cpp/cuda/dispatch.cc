@@ -95,7 +95,7 @@ bool allows_hopper(int family, const Device& device) {
 
 bool takes_hopper(const Problem& problem, int family, const Device& device) {
   if (!allows_hopper(family, device) || problem.element_type == ElementType::kFloat32) return false;
-  // With small heads the work is in the bias, which only the portable kernels load ahead.
+  // With small heads the work is in the bias, which the portable kernels load ahead in both passes.
   return family == sm90::kComputeCapability || !sm80::stages_bias(problem);
 }
 
@@ -142,9 +142,14 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, int family,
   if constexpr (kHasBlackwellKernels) {
     if (takes_blackwell(problem, family)) return sm100::forward(problem, buffers, context);
   }
-  if (!takes_hopper(problem, family, context.device))
-    return sm80::forward(problem, buffers, context);
-  if constexpr (kHasHopperKernels) sm90::forward(problem, buffers, context);
+  if constexpr (kHasHopperKernels) {
+    if (takes_hopper(problem, family, context.device) ||
+        (allows_hopper(family, context.device) &&
+         sm90::stages_small_heads_bias(problem, context.device))) {
+      return sm90::forward(problem, buffers, context);
+    }
+  }
+  sm80::forward(problem, buffers, context);
 }
 
 void backward(const Problem& problem, const BackwardBuffers& buffers, int family,

@@ -39,6 +39,7 @@ struct FeatureSet {
 
 using Plain = FeatureSet<0, 0>;
 using Patterned = FeatureSet<0, kPattern>;
+using OnlyBiased = FeatureSet<kBias, 0>;
 using Biased = FeatureSet<kBias, kPattern>;
 using Dropping = FeatureSet<kDropout, kPattern>;
 using General = FeatureSet<0, kPattern | kSoftCap | kBias | kDropout>;

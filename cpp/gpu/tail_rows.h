@@ -41,7 +41,7 @@ inline PartialResults split_tail(WorkList& work, const Problem& problem, TileSha
   const Visibility band = problem.static_visibility();
   const bool is_even = !problem.bands && !problem.query_lengths && !problem.key_lengths &&
                        band.seen_by_all(band.live_rows()).size() == problem.keys;
-  if (problem.reproducible || work.tables.order || workers == 0 ||
+  if (problem.reproducible || work.tables.order || work.heads_per_item > 1 || workers == 0 ||
       !(is_even || work.schedule.size() < workers)) {
     return {};
   }

@@ -54,6 +54,16 @@ def test_more_tiles_than_multiprocessors(backend, head_size):
     )
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("head_size", [96, 128, 256])
+@pytest.mark.parametrize(("group", "is_causal"), [(1, False), (2, True)])
+def test_long_rows_in_several_waves(backend, head_size, group, is_causal):
+    """Hopper's blocks take these in pairs."""
+    heads = 46 if backend.is_gpu else 2
+    options = {"is_causal": is_causal, "query_offset": 1300}
+    assert_right(Case.draw(1, 760, 2060, heads, heads // group, head_size, **options))
+
+
 @pytest.mark.parametrize(
     ("head_size", "value_head_size"),
     [(1, 1), (8, 8), (20, 20), (72, 72), (96, 96), (136, 136), (192, 128), (32, 80), (251, 5)],

@@ -33,6 +33,18 @@ def test_bias_and_its_gradient(backend, shape, dtype):
     assert_right(Case.draw(B, T, S, N, 1, bias=normal(7, shape, dtype)))
 
 
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+@pytest.mark.parametrize("planes", [(1, 3), (2, 1)], ids=["of heads", "of entries"])
+def test_bias_that_is_copied_in_tiles(backend, head_size, planes):
+    """Its rows are aligned. What lies in a tile but is hidden reaches nothing."""
+    batch = 88 if backend.is_gpu else 2
+    bias = normal(7, (batch if planes[0] > 1 else 1, planes[1], 380, 264), "bfloat16")
+    options = {"is_causal": True, "query_offset": -20, "bias": bias}
+    case = Case.draw(batch, 380, 264, 3, 1, head_size, **options)
+    dirty = np.where(np.tri(380, 264, -20, bool), bias, np.nan).astype(bias.dtype)
+    assert_right(case, case.with_options(bias=dirty).run())
+
+
 def test_bias_in_a_dtype_that_no_kernel_reads(backend):
     case = Case.draw(1, 70, 90, bias=normal(7, (70, 90), "float8_e4m3fn"))
     wide = case.with_options(bias=case.options["bias"].astype(np.float32)).run()

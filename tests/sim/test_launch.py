@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jax_attn import _backends, _workspace
-from tests.cases import Case, assert_right
+from tests.cases import Case, assert_right, normal
 from tests.sim import backend
 from tests.sim.backend import simulated_gpu
 
@@ -39,6 +39,36 @@ def test_only_a_partly_filled_wave_is_split(heads, launches, capability):
         assert backend.library().launches() == launches
 
 
+LATE_QUERIES = {"is_causal": True, "query_offset": 1000}
+# Batch, queries, keys, heads, key heads and head size; options; blocks a cluster in each launch.
+PAIRINGS = {
+    "rows": ((1, 500, 1030, 2, 2, 128), {}, [2]),
+    "rows, with a split tail": ((1, 250, 2100, 5, 5, 128), {}, [2, 1]),
+    "heads": ((2, 200, 1200, 4, 2, 128), LATE_QUERIES, [2]),
+    "wide heads": ((1, 300, 1300, 4, 1, 256), LATE_QUERIES, [2]),
+    "too much waste": ((1, 300, 1300, 3, 3, 128), LATE_QUERIES, [1]),
+    "queries without keys": ((1, 2400, 2300, 2, 1, 128), LATE_QUERIES | {"query_offset": -9}, [1]),
+}
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_blocks_work_in_pairs_where_that_pays(pairing):
+    sizes, options, cluster_blocks = PAIRINGS[pairing]
+    case = Case.draw(*sizes, **options)
+    with simulated_gpu(multiprocessors=4, copies_land_late=len(pairing) % 2 == 0):
+        launches = backend.launches_of(lambda: assert_right(case, case.run_forward()))
+    assert [launch["cluster_blocks"] for launch in launches] == cluster_blocks
+
+
+@pytest.mark.parametrize("head_size", [64, 96])
+@pytest.mark.parametrize(("queries", "consumers"), [(380, 3), (250, 2)])
+def test_a_third_consumer_only_where_it_has_rows(head_size, queries, consumers):
+    case = Case.draw(1, queries, 300, 3, 1, head_size, is_causal=True)
+    with simulated_gpu():
+        (launch,) = backend.launches_of(lambda: assert_right(case, case.run_forward()))
+    assert launch["threads"] == 128 * (1 + consumers)
+
+
 @pytest.mark.parametrize(
     ("multiprocessors", "capability"), [(1, 86), (1, 90), (5, 80), (12, 90), (40, 90)]
 )
@@ -68,6 +98,25 @@ def test_reproducible_rows_do_not_depend_on_the_rest_of_the_batch():
 
     with simulated_gpu():
         np.testing.assert_array_equal(first_row(5), first_row(900))
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size", "options"),
+    [
+        (380, 200, 64, {}),
+        (380, 200, 96, {}),
+        (380, 200, 32, {"bias": normal(7, (380, 200), "bfloat16")}),
+        (256, 3900, 128, {"is_causal": True, "query_offset": 3600}),
+    ],
+)
+def test_reproducible_rows_do_not_depend_on_the_size_of_the_batch(
+    queries, keys, head_size, options
+):
+    three = Case.draw(3, queries, keys, 1, 1, head_size, reproducible=True, **options)
+    one = three.replace(query=three.query[:1], key=three.key[:1], value=three.value[:1])
+    with simulated_gpu():
+        for alone, among_others in zip(one.run_forward(), three.run_forward(), strict=True):
+            np.testing.assert_array_equal(alone, among_others[:1])
 
 
 def shrink_backward_workspace(monkeypatch, floats):

@@ -60,20 +60,21 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   gpu::checked_work_count(int64_t{problem.batch} * heads * slots);
 
   const bool batch_first = shares_large_bias(problem, device);
-  const int64_t bytes = problem.length(other(side)) * request.token_bytes * request.heads_per_item;
+  const bool streams_keys = side == Side::kQueries;
+  const int64_t bytes = problem.length(other(side)) * request.token_bytes *
+                        (streams_keys ? 1 : request.heads_per_item);
   int64_t fitting = greater<int64_t>(section_bytes(device) / bytes, 1);
-  if (side == Side::kQueries && !batch_first) fitting *= problem.group_size();
+  if (streams_keys && !batch_first) fitting *= problem.group_size() / request.heads_per_item;
 
   // Blocks finish together only if the last section outlasts its own longest tile.
-  const Visibility band = side == Side::kQueries ? problem.static_visibility()
-                                                 : problem.static_visibility().transposed();
+  const Visibility band =
+      streams_keys ? problem.static_visibility() : problem.static_visibility().transposed();
   const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
+  const int wave = device.multiprocessors / request.blocks_per_item;
   const int last_heads =
-      is_even || problem.is_packed()
-          ? 1
-          : greater(1, ceil_div(kLastSectionWaves * device.multiprocessors, slots));
+      is_even || problem.is_packed() ? 1 : greater(1, ceil_div(kLastSectionWaves * wave, slots));
   Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting,
-                                     last_rows_see_more(band, side == Side::kQueries), last_heads);
+                                     last_rows_see_more(band, streams_keys), last_heads);
   schedule.batch_first = batch_first;
   return schedule;
 }

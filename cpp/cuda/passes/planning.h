@@ -14,6 +14,7 @@ struct WorkRequest {
   int64_t token_bytes;  // that are streamed for one position of one head
   int heads_per_item = 1;
   gpu::Anchor anchor = gpu::Anchor::kBand;
+  int blocks_per_item = 1;
 };
 
 // Takes the tables from the workspace, and enqueues the kernels that fill them.

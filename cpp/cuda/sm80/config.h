@@ -71,13 +71,6 @@ constexpr Geometry geometry_of(Pass pass, int row_bytes, int channels) {
 
 inline constexpr int kMaxStagedBiasHeadSize = 64;
 
-// Whether every tile of the bias begins on 16 bytes, and is of the inputs' 16-bit type.
-inline bool has_aligned_bias(const Problem& problem) {
-  return problem.bias.type == problem.element_type &&
-         problem.element_type != ElementType::kFloat32 && problem.bias.shape.columns % 8 == 0 &&
-         !problem.key_lengths;
-}
-
 template <Pass kPass, class MathT, class FeaturesT, int kHeadSizeT, int kValueSizeT = kHeadSizeT>
 struct Tiles {
   using Math = MathT;
@@ -113,7 +106,7 @@ struct Tiles {
   // A head smaller than its tile loads with zeros.
   static bool serves(const Problem& problem) {
     return problem.head_size <= kHeadSize && problem.value_head_size <= kValueSize &&
-           Features::serves(problem) && (!kStagesBias || has_aligned_bias(problem));
+           Features::serves(problem) && (!kStagesBias || problem.has_aligned_bias());
   }
 };
 

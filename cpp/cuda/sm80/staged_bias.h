@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/sm80/shared_tile.h"
+#include "cuda/warp/bias.h"
 #include "gpu/work_list.h"
 
 namespace jax_attn::sm80 {
@@ -60,9 +61,7 @@ class StagedBias {
                            tile_.cursor(first_row + lane % 16, lane / 16).at(0, 2 * step));
       }
     }
-    scores.for_each([&](float& score, int row, int column) {
-      score = ptx::fma(score, scale, bias.at(row, column));
-    });
+    warp::add_bias(scores, bias, scale);
   }
 
  private:

@@ -11,6 +11,9 @@ namespace jax_attn::sm90 {
 inline constexpr int kComputeCapability = 90;
 inline constexpr int kMaxReproducibleHeadSize = 128;
 
+// Whether the call suits the forward kernels that load a bias for heads of up to 64 channels.
+bool stages_small_heads_bias(const Problem& problem, const cuda::Device& device);
+
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context);
 void fp8_forward(const Problem& problem, const ForwardBuffers& buffers,
                  cuda::LaunchContext context);

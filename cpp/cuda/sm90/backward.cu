@@ -78,12 +78,12 @@ void backward(const Problem& problem, const BackwardBuffers& buffers,
   if (problem.reproducible) return backward_reproducibly(call);
   using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    gpu::with_first_serving<
-        Kernel<Backward64>, Kernel<Backward64Lean, Patterned>, Kernel<Backward64Lean, Dropping>,
-        Kernel<Backward64Lean, General>, Kernel<Backward128>, Kernel<Backward128, Patterned>,
-        Kernel<Backward128, Capped>, Kernel<Backward128Lean, Dropping>,
-        Kernel<Backward128Lean, General>, Kernel<Backward192>, Kernel<Backward256>,
-        Kernel<Backward256, Capped>, Kernel<Backward256, General>>(
+    gpu::with_first_serving<Kernel<Backward64>, Kernel<Backward64Lean, Patterned>,
+                            Kernel<Backward64Lean, Dropping>, Kernel<Backward64Lean, General>,
+                            Kernel<Backward96>, Kernel<Backward128>, Kernel<Backward128, Patterned>,
+                            Kernel<Backward128, Capped>, Kernel<Backward128, Dropping>,
+                            Kernel<Backward128, General>, Kernel<Backward192>, Kernel<Backward256>,
+                            Kernel<Backward256, Capped>, Kernel<Backward256, General>>(
         problem, [&]<class Tiles>(Tiles) { launch<Element, Tiles>(call); });
   });
 }

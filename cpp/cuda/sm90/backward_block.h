@@ -30,11 +30,6 @@ struct SideTiles {
     for_scores.load(maps.for_scores, corner, barrier);
     for_weights.load(maps.for_weights, corner, barrier);
   }
-
-  JAX_ATTN_DEVICE void prefetch(const SideMaps& maps, Corner corner) const {
-    for_scores.prefetch(maps.for_scores, corner);
-    for_weights.prefetch(maps.for_weights, corner);
-  }
 };
 
 template <class Tiles>
@@ -81,11 +76,14 @@ class Exchange {
 
 template <class Element, class Tiles>
 struct BackwardStorage {
-  using Held = SideTiles<Element, Tiles::kHeld, Tiles>;
+  using HeldTile = SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize>;
   using Streamed = SideTiles<Element, Tiles::kStreamed, Tiles>;
   using ScoreTile = SharedTile<Element, Tiles::kStreamed, Tiles::kHeld>;
 
-  Held held[Tiles::kHeldStages];
+  // The tile for the scores is needed until an item's very end. The other is free a step earlier,
+  // which leaves the time to refill it.
+  HeldTile held[Tiles::kHeldStages];
+  SharedTile<Element, Tiles::kHeld, Tiles::kValueSize> held_for_weights;
   Streamed streamed[Tiles::kStages];
   OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
   OnlyIf<BackwardShape<Tiles>::kSharedRows, ScoreTile[Exchange::kBuffers]> weights;
@@ -94,6 +92,7 @@ struct BackwardStorage {
   BackwardStep steps[Tiles::kStages];
 
   Pipeline<Tiles::kHeldStages> held_pipeline;
+  Pipeline<1> held_for_weights_pipeline;
   Pipeline<Tiles::kStages> pipeline;
   Exchange exchange;
   WorkQueue queue;
@@ -101,6 +100,7 @@ struct BackwardStorage {
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
     held_pipeline.initialise(kWarps);
+    held_for_weights_pipeline.initialise(kWarps);
     pipeline.initialise(kWarps);
     exchange.initialise(kWarps);
     queue.initialise(kWarps);

@@ -18,24 +18,22 @@ class BackwardConsumer {
       : params_(params), shared_(shared), consumer_(consumer), turns_(consumer) {}
 
   JAX_ATTN_DEVICE void run() {
-    uint32_t held_item = 0;
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
       Operations operations(params_, shared_, plan, consumer_,
-                            shared_.held_pipeline.stage(held_item));
+                            shared_.held_pipeline.stage(held_item_));
       step_ = ptx::uniform(step_);  // which ptxas loses sight of in the stores' branches
-      const uint32_t end = step_ + ptx::uniform(plan.steps);
-      if (step_ != end) {
+      end_ = step_ + ptx::uniform(plan.steps);
+      if (step_ != end_) {
         operations.load_row_values();
-        shared_.held_pipeline.wait(held_item);
+        shared_.held_pipeline.wait(held_item_);
+        shared_.held_for_weights_pipeline.wait(held_item_);
         if constexpr (Tiles::kOneSided) {
-          sweep_alone(operations, end);
-        } else if constexpr (BackwardShape<Tiles>::kSharedRows) {
-          sweep_together(operations, end);
+          sweep_alone(operations);
         } else {
-          sweep_in_turns(operations, end);
+          sweep(operations);
         }
-        shared_.held_pipeline.release(held_item++);
+        shared_.held_pipeline.release(held_item_++);
       }
       operations.store_gradients();
       shared_.queue.pop(item);
@@ -50,18 +48,19 @@ class BackwardConsumer {
   using FirstPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 0>;
   using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
   static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
+  static constexpr bool kSharedRows = BackwardShape<Tiles>::kSharedRows;
 
-  // Each warpgroup has keys of its own, and only dQ needs the other's dS. So dQ trails by a step,
-  // when that half has long been written, and a turn is five products in a row: dQ of the previous
-  // step, dV and dK of this one, and both score products of the next.
-  JAX_ATTN_DEVICE void sweep_in_turns(Operations& operations, uint32_t end) {
+  // Some or all of dQ trails by a step.
+  JAX_ATTN_DEVICE void sweep(Operations& operations) {
     int trailing = step<false>(operations, 0);
 #pragma unroll 1
-    while (step_ != end) trailing = step<true>(operations, trailing);
-    turns_.pass();
+    while (step_ != end_) trailing = step<true>(operations, trailing);
 
-    shared_.exchange.await(step_ - 1);
-    add_last_part<FirstPart>(operations, trailing);
+    if constexpr (!kSharedRows) {
+      turns_.pass();
+      shared_.exchange.await(step_ - 1);
+      add_last_part<FirstPart>(operations, trailing);
+    }
     if constexpr (kHasSecondPart) add_last_part<SecondPart>(operations, trailing);
   }
 
@@ -76,23 +75,29 @@ class BackwardConsumer {
   // Takes the previous step's scratch index, and returns this one's.
   template <bool kHasPrevious>
   JAX_ATTN_DEVICE int step(Operations& operations, int trailing) {
-    static_assert(kHasSecondPart == Tiles::kOneScoreTile, "a turn has room for one part of dQ");
-    if constexpr (Tiles::kOneScoreTile) {
+    if constexpr (kSharedRows) {
+      return step_together<kHasPrevious>(operations, trailing);
+    } else if constexpr (Tiles::kOneScoreTile) {
       return step_in_two_turns<kHasPrevious>(operations, trailing);
     } else {
       return step_in_one_turn<kHasPrevious>(operations, trailing);
     }
   }
 
+  // Each warpgroup has keys of its own, and only dQ needs the other's dS, which a step later has
+  // long been written. A turn is five products in a row: dQ of the previous step, dV and dK of this
+  // one, and both score products of the next. It is passed before the last, as that takes time.
   template <bool kHasPrevious>
   JAX_ATTN_DEVICE int step_in_one_turn(Operations& operations, int trailing) {
+    static_assert(!kHasSecondPart, "a turn has room for one part of dQ");
     Scores scores, d_weights;
     const Contents contents = operations.start_scores(step_, scores);
-    operations.start_weight_gradient(step_, d_weights);
     if constexpr (kHasPrevious) turns_.pass();
+    operations.start_weight_gradient(step_, d_weights);
 
     RoundedScores weights, d_scores;
     operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
+    release_after_last_weight_gradient();
     if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
     operations.share(d_scores, shared_.d_scores[Exchange::buffer(step_)]);
 
@@ -129,6 +134,7 @@ class BackwardConsumer {
     turns_.pass();
     softmax.weigh(d_weights, weights);
     d_scores.round_from(d_weights);
+    release_after_last_weight_gradient();
     auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
     if constexpr (kHasPrevious) shared_.exchange.await(step_ - 1);
     operations.share(d_scores, all_d_scores);
@@ -150,40 +156,42 @@ class BackwardConsumer {
     return contents.step.scratch_index;
   }
 
-  // Both warpgroups have the same keys, and all three gradients need the other's P or dS.
-  JAX_ATTN_DEVICE void sweep_together(Operations& operations, uint32_t end) {
-#pragma unroll 1
-    while (step_ != end) {
-      Scores scores, d_weights;
-      RoundedScores weights, d_scores;
-      const Contents contents = operations.start_scores(step_, scores);
-      operations.start_weight_gradient(step_, d_weights);
-      operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
+  // Both warpgroups have the same keys, and all three gradients need the other's P or dS. L2 takes
+  // most of a step for the additions to dQ, so its two parts are half a step apart.
+  template <bool kHasPrevious>
+  JAX_ATTN_DEVICE int step_together(Operations& operations, int trailing) {
+    SecondPart second;
+    Scores scores, d_weights;
+    if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, second);
+    const Contents contents = operations.start_scores(step_, scores);
+    operations.start_weight_gradient(step_, d_weights);
+    finish_products<2>();
+    if constexpr (kHasPrevious) operations.add_query_gradient(second, trailing);
 
-      auto& all_weights = shared_.weights[Exchange::buffer(step_)];
-      auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
-      operations.share(weights, all_weights);
-      operations.share(d_scores, all_d_scores);
-      ptx::fence_async_proxy();
-      shared_.exchange.announce(step_);
-      shared_.exchange.await(step_);
+    RoundedScores weights, d_scores;
+    operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
+    release_after_last_weight_gradient();
+    auto& all_weights = shared_.weights[Exchange::buffer(step_)];
+    auto& all_d_scores = shared_.d_scores[Exchange::buffer(step_)];
+    operations.share(weights, all_weights);
+    operations.share(d_scores, all_d_scores);
+    ptx::fence_async_proxy();
+    shared_.exchange.announce(step_);
+    shared_.exchange.await(step_);
 
-      FirstPart first;
-      SecondPart second;
-      operations.start_query_gradient(step_, first);
-      operations.start_query_gradient(step_, second);
-      operations.start_value_gradient(step_, all_weights.columns());
-      operations.start_held_gradient(step_, all_d_scores.columns());
-      finish_products<2>();
-      operations.add_query_gradient(first, contents.step.scratch_index);
-      operations.add_query_gradient(second, contents.step.scratch_index);
-      operations.finish_gradients(step_++);
-    }
+    FirstPart first;
+    operations.start_query_gradient(step_, first);
+    operations.start_value_gradient(step_, all_weights.columns());
+    operations.start_held_gradient(step_, all_d_scores.columns());
+    finish_products<2>();
+    operations.add_query_gradient(first, contents.step.scratch_index);
+    operations.finish_gradients(step_++);
+    return contents.step.scratch_index;
   }
 
   // Only the held side's gradients, so the warpgroups exchange nothing. A turn is this step's
   // gradients and both score products of the next.
-  JAX_ATTN_DEVICE void sweep_alone(Operations& operations, uint32_t end) {
+  JAX_ATTN_DEVICE void sweep_alone(Operations& operations) {
     RoundedScores weights, d_scores;
     const auto start_gradients = [&] {
       turns_.take();
@@ -197,7 +205,7 @@ class BackwardConsumer {
     operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights,
                                      d_scores);
 #pragma unroll 1
-    while (step_ + 1 != end) {
+    while (step_ + 1 != end_) {
       Scores scores, d_weights;
       start_gradients();
       const Contents contents = operations.start_scores(step_ + 1, scores);
@@ -206,16 +214,23 @@ class BackwardConsumer {
       turns_.pass();
       operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
     }
+    release_after_last_weight_gradient();
     start_gradients();
     turns_.pass();
     operations.finish_gradients(step_++);
+  }
+
+  JAX_ATTN_DEVICE void release_after_last_weight_gradient() {
+    shared_.held_for_weights_pipeline.release_if(step_ + 1 == end_, held_item_);
   }
 
   const BackwardParams<Tiles>& params_;
   Storage& shared_;
   const int consumer_;
   const Turns<BackwardRoles::kConsumers> turns_;
+  uint32_t held_item_ = 0;
   uint32_t step_ = 0;
+  uint32_t end_;  // of the present item's steps
 };
 
 }  // namespace jax_attn::sm90

@@ -71,11 +71,13 @@ struct BackwardCall {
         context.stream, params);
   }
 
-  // The sums of dQ stream through L2 with the queries, where a kernel has them.
+  // The sums of dQ stream through L2 with the queries, where a kernel has them. As much again
+  // passes through it with the held side and its gradients.
   template <class Tiles>
   gpu::WorkList plan_work(int heads_per_item) {
-    const int token_bytes = (Tiles::kHeadSize + Tiles::kValueSize) * kElementBytes +
-                            (Tiles::kOneSided ? 0 : Tiles::kHeadSize * int{sizeof(float)});
+    const int side_bytes = (Tiles::kHeadSize + Tiles::kValueSize) * kElementBytes;
+    const int token_bytes =
+        Tiles::kOneSided ? side_bytes : 2 * (side_bytes + Tiles::kHeadSize * int{sizeof(float)});
     const auto anchor = Tiles::kSide == Side::kKeys ? gpu::Anchor::kSequence : gpu::Anchor::kBand;
     return cuda::plan_work(problem, {shape_of<Tiles>(), token_bytes, heads_per_item, anchor},
                            context);

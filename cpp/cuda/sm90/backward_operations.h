@@ -68,14 +68,14 @@ class BackwardOperations {
     if constexpr (kStagesWords)
       contents.words = per_column(step, Statistics::kWord).template load<Scores>();
     start_product<Into::kOverwrite, Tiles::kHeadSize>(
-        scores, held_.for_scores.rows(Shape::first_row(consumer_)),
+        scores, held_.rows(Shape::first_row(consumer_)),
         streamed(step).for_scores.rows(Shape::first_score_column(consumer_)));
     return contents;
   }
 
   JAX_ATTN_DEVICE void start_weight_gradient(uint32_t step, Scores& d_weights) const {
     start_product<Into::kOverwrite, Tiles::kValueSize>(
-        d_weights, held_.for_weights.rows(Shape::first_row(consumer_)),
+        d_weights, shared_.held_for_weights.rows(Shape::first_row(consumer_)).afresh(),
         streamed(step).for_weights.rows(Shape::first_score_column(consumer_)));
   }
 
@@ -139,7 +139,7 @@ class BackwardOperations {
   template <class Part>
   JAX_ATTN_DEVICE void start_query_gradient(uint32_t step, Part& part) const {
     start_product<Into::kOverwrite, Tiles::kHeld>(
-        part.sums, held_.for_scores.columns(Part::first_channel(consumer_)),
+        part.sums, held_.columns(Part::first_channel(consumer_)),
         shared_.d_scores[Exchange::buffer(step)].rows(Part::first_query(consumer_)));
   }
 
@@ -150,6 +150,7 @@ class BackwardOperations {
     const int warp = ptx::thread_index() / warp::kThreads - kWarpgroupWarps;
     auto& run = params_.scratch.query_gradient[scratch_index].runs[warp];
     part.sums.pin();
+    if (!Part::has_channels(consumer_)) return;
 #pragma unroll
     for (int i = 0; i < part.sums.kSize; i += 4) {
       const float* const values = part.sums.values + i;
@@ -258,7 +259,7 @@ class BackwardOperations {
   Storage& shared_;
   const gpu::Plan& plan_;
   const int consumer_;
-  const typename Storage::Held& held_;
+  const typename Storage::HeldTile& held_;
   const float scale_;
   Interval unmasked_;  // columns
   OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;

@@ -45,12 +45,12 @@ struct PassTile {
         params.scratch.first_index(problem, sequence, tile.place.sequence, head) + tile.place.tile;
   }
 
-  // The sums of what a ragged tile has before the first query are neither cleared nor read.
+  // The sums of queries and channels that do not exist are neither cleared nor read.
   template <class Part>
   JAX_ATTN_DEVICE bool needs(int vector) const {
-    return first_query + Part::first_query(warpgroup_index()) +
-               (vector + 1) * Part::kVectorQueries >
-           0;
+    const int consumer = warpgroup_index();
+    const int end = first_query + Part::first_query(consumer) + (vector + 1) * Part::kVectorQueries;
+    return end > 0 && Part::has_channels(consumer);
   }
 };
 
@@ -79,7 +79,7 @@ template <class Element, class Scratch, int kValueSize>
 __global__ void __launch_bounds__(kPassThreads)
     backward_prologue_kernel(const __grid_constant__ PassParams<Scratch> params) {
   constexpr int kQueries = Scratch::kTile;
-  constexpr int kRowLanes = kValueSize / kChunkColumns;
+  constexpr int kRowLanes = panels_for(kValueSize) * kPanelColumns / kChunkColumns;
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueries / kRowsAtOnce;
   static_assert(kRounds * kRowsAtOnce == kQueries, "whole warps take whole rows");

@@ -27,7 +27,8 @@ class BackwardProducer {
   JAX_ATTN_DEVICE void feed(const gpu::Plan& plan) {
     if (plan.steps == 0) return;
     if constexpr (Tiles::kHeldStages == 1)
-      shared_.held[0].prefetch(params_.held, held_corner(plan));
+      shared_.held[0].prefetch(params_.held.for_scores, held_corner(plan));
+    shared_.held_for_weights.prefetch(params_.held.for_weights, held_corner(plan));
     const gpu::WorkList& list = params_.work.list;
     const uint32_t first_item = item_;
 #pragma unroll 1
@@ -54,10 +55,13 @@ class BackwardProducer {
 
   JAX_ATTN_DEVICE void load_held(const gpu::Plan& plan) {
     const uint32_t item = held_item_++;
-    shared_.held_pipeline.acquire(item);
-    shared_.held[shared_.held_pipeline.stage(item)].load(
-        params_.held, held_corner(plan),
-        shared_.held_pipeline.publish_copies(item, sizeof(typename Storage::Held)));
+    const auto load = [&](auto& tile, auto& pipeline, const CUtensorMap& map) {
+      pipeline.acquire(item);
+      tile.load(map, held_corner(plan), pipeline.publish_copies(item, sizeof tile));
+    };
+    load(shared_.held[shared_.held_pipeline.stage(item)], shared_.held_pipeline,
+         params_.held.for_scores);
+    load(shared_.held_for_weights, shared_.held_for_weights_pipeline, params_.held.for_weights);
   }
 
   JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step, int tile) {
@@ -69,7 +73,7 @@ class BackwardProducer {
                                  : 0;
     const Corner source = corner(plan, other(Tiles::kSide), head, step.first);
     const int stage = shared_.pipeline.stage(item_);
-    shared_.pipeline.acquire(item_);
+    kHoldsKeys ? shared_.pipeline.acquire_after_loads(item_) : shared_.pipeline.acquire(item_);
     shared_.steps[stage] = {step, head, index};
     ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
         item_, sizeof(typename Storage::Streamed) + kStatisticsBytes);

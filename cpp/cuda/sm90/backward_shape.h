@@ -40,13 +40,12 @@ struct BackwardShape {
 // Where keys are held, dQ is computed transposed, a panel of 64 channels at a time. Each warpgroup
 // takes its share of whole panels, and half of the queries of a panel that is left over.
 template <int kHeadSize>
-inline constexpr int kQueryGradientParts =
-    (kHeadSize / kPanelColumns + 1) / BackwardRoles::kConsumers;
+inline constexpr int kQueryGradientParts = (panels_for(kHeadSize) + 1) / BackwardRoles::kConsumers;
 
 template <int kTileQueries, int kHeadSize, int kIndex>
 struct QueryGradientPart {
   static constexpr int kConsumers = BackwardRoles::kConsumers;
-  static constexpr bool kIsHalf = kIndex == kHeadSize / kPanelColumns / kConsumers;
+  static constexpr bool kIsHalf = kIndex == panels_for(kHeadSize) / kConsumers;
   static constexpr int kQueries = kTileQueries / (kIsHalf ? kConsumers : 1);
   static constexpr int kVectorQueries = 8, kVectors = kQueries / kVectorQueries;
   static constexpr int kFirstVector = kIndex * kTileQueries / kVectorQueries;
@@ -57,6 +56,11 @@ struct QueryGradientPart {
     return (kIndex * kConsumers + (kIsHalf ? 0 : consumer)) * kPanelColumns;
   }
   JAX_ATTN_DEVICE static int first_query(int consumer) { return kIsHalf ? consumer * kQueries : 0; }
+
+  // Whether this warp has any, where the head ends within a panel.
+  JAX_ATTN_DEVICE static bool has_channels(int consumer) {
+    return kHeadSize % kPanelColumns == 0 || first_channel(consumer) + warp_first_row() < kHeadSize;
+  }
 };
 
 // A tile of dQ in fp32, in the order of the registers that hold it: every warp adds one contiguous
@@ -64,9 +68,10 @@ struct QueryGradientPart {
 template <int kQueries, int kHeadSize>
 struct QueryGradientTile {
   static constexpr int kThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
+  static constexpr int kChannels = panels_for(kHeadSize) * kPanelColumns;
 
   struct WarpRun {
-    float4 vectors[kQueries * kHeadSize / kThreads / 4][warp::kThreads];
+    float4 vectors[kQueries * kChannels / kThreads / 4][warp::kThreads];
   };
   WarpRun runs[BackwardRoles::kConsumerWarps];
 };

@@ -27,7 +27,14 @@ template <int kHeadSizeT, int kValueSizeT = kHeadSizeT>
 struct Heads {
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr Side kSide = Side::kQueries;  // that is held
+  static constexpr int kClusterBlocks = 1;
+  static constexpr bool kStagesBias = false;
 };
+
+// TMA cannot repeat a row.
+inline bool can_stage_bias(const Problem& problem) {
+  return problem.has_aligned_bias() && problem.bias.shape.rows == problem.queries;
+}
 
 // What a kernel is instantiated for. A head smaller than its tile is filled with zeros by TMA.
 template <class Tiles, class FeaturesT = gpu::Plain>
@@ -37,7 +44,7 @@ struct Kernel : Tiles {
 
   static bool serves(const Problem& problem) {
     return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize &&
-           Features::serves(problem);
+           Features::serves(problem) && (!Tiles::kStagesBias || can_stage_bias(problem));
   }
 };
 
@@ -46,6 +53,15 @@ template <class Whole>
 struct Splitting : Whole {
   static constexpr bool kSplitsTail = true;
 };
+
+// A forward kernel whose blocks work in pairs; see pairing.h.
+template <class Single>
+struct Paired : Splitting<Single> {
+  static constexpr int kClusterBlocks = 2;
+};
+
+template <class Tiles>
+inline constexpr bool kIsPaired = Tiles::kClusterBlocks == 2;
 
 template <class Tiles>
 inline constexpr bool kMayHaveMap = Tiles::Features::may_have(gpu::kPattern);
@@ -57,17 +73,22 @@ JAX_ATTN_INLINE constexpr gpu::TileShape shape_of() {
 
 // Forward tiles. A consumer holds 64 of the queries.
 
-// At this head size the exponentials take as long as the products, so a third consumer pays.
-struct Forward64 : Heads<64> {
-  static constexpr int kHeld = 192, kStreamed = 128, kStages = 3, kHeldStages = 2;
+template <int kHeadSize, int kValueSize = kHeadSize>
+struct Forward : Heads<kHeadSize, kValueSize> {
   static constexpr bool kQueryInRegisters = false;
 };
 
+// Below head size 128 the exponentials take about as long as the products, so a third consumer
+// pays. This is the least that it gains, for each row of a tile, real or not.
+inline constexpr float kThirdConsumerGain = 1.14f;
+
+struct Forward64 : Forward<64> {
+  static constexpr int kHeld = 192, kStreamed = 128, kStages = 3, kHeldStages = 2;
+};
+
 // For sequences that would leave much of a 192-row tile empty.
-struct Forward64Short : Heads<64> {
+struct Forward64Short : Forward<64> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 4, kHeldStages = 2;
-  static constexpr bool kQueryInRegisters = false;
-  static constexpr float kCostPerRow = 1.14f;  // measured, against Forward64
 };
 
 // For short sequences that these cover in as many steps, with an eighth fewer exponentials.
@@ -75,8 +96,12 @@ struct Forward64Narrow : Forward64Short {
   static constexpr int kStreamed = 112;
 };
 
+struct Forward96 : Forward<96> {
+  static constexpr int kHeld = 192, kStreamed = 96, kStages = 3, kHeldStages = 1;
+};
+
 // Queries in registers spare a fifth of the traffic in shared memory, and so some power.
-struct Forward128 : Heads<128> {
+struct Forward128 : Forward<128> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
   static constexpr bool kQueryInRegisters = true;
 };
@@ -86,15 +111,21 @@ struct Forward128Lean : Forward128 {
   static constexpr bool kQueryInRegisters = false;
 };
 
-struct Forward192 : Heads<192, 128> {
+struct Forward192 : Forward<192, 128> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 2, kHeldStages = 1;
-  static constexpr bool kQueryInRegisters = false;
 };
 
 // The widest key tile that fits twice.
-struct Forward256 : Heads<256> {
+struct Forward256 : Forward<256> {
   static constexpr int kHeld = 128, kStreamed = 80, kStages = 2, kHeldStages = 1;
-  static constexpr bool kQueryInRegisters = false;
+};
+
+// A tile of the bias comes with each tile of keys, and leaves room for two stages.
+template <int kHeadSize>
+struct ForwardWithBias : Forward<kHeadSize> {
+  static constexpr bool kStagesBias = true;
+  static constexpr int kHeld = kHeadSize <= 64 ? 192 : 128, kStreamed = 128;
+  static constexpr int kStages = 2, kHeldStages = kHeadSize <= 64 ? 2 : 1;
 };
 
 // In FP8 the exponentials take as long as the products at every head size, hence three consumers.
@@ -118,25 +149,23 @@ struct AllGradients : Heads<kHeadSize, kValueSize> {
 };
 
 struct Backward64 : AllGradients<64> {
-  static constexpr int kHeld = 128, kStreamed = 128, kStages = 2, kHeldStages = 2;
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 2;
   static constexpr bool kPreloadStatistics = false;
 };
 
 // Leaves registers to the features.
 struct Backward64Lean : Backward64 {
-  static constexpr int kStreamed = 96, kStages = 3;
+  static constexpr int kStreamed = 96;
   static constexpr bool kPreloadStatistics = true;
 };
 
-struct Backward128 : AllGradients<128> {
-  static constexpr int kHeld = 128, kStreamed = 64, kStages = 4, kHeldStages = 1;
+template <int kHeadSize>
+struct BackwardUpTo128 : AllGradients<kHeadSize> {
+  static constexpr int kHeld = 128, kStreamed = 64, kStages = 3, kHeldStages = 2;
   static constexpr bool kPreloadStatistics = true;
 };
-
-// Leaves shared memory to the queries' dropout words.
-struct Backward128Lean : Backward128 {
-  static constexpr int kStages = 3;
-};
+struct Backward96 : BackwardUpTo128<96> {};
+struct Backward128 : BackwardUpTo128<128> {};
 
 // The gradients leave room for only one tile of scores, so dS is made from the rounded P.
 struct Backward192 : AllGradients<192, 128> {

@@ -6,6 +6,7 @@
 #include "core/buffers.h"
 #include "core/partial_results.h"
 #include "cuda/sm90/config.h"
+#include "cuda/sm90/pairing.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
 #include "cuda/sm90/work_queue.h"
@@ -16,34 +17,46 @@ struct ForwardParams {
   CUtensorMap query;
   CUtensorMap key;
   CUtensorMap value;
+  CUtensorMap bias;  // if it is staged
   Problem problem;
   ForwardBuffers buffers;
   WorkSource work;
   PartialResults partials;
+  Pairing pairing;
 };
 
 template <class Tiles>
-using ForwardRoles = Roles<Tiles::kHeld / kWarpgroupRows>;
+using ForwardRoles = Roles<Tiles::kHeld / kWarpgroupRows, Tiles::kClusterBlocks>;
 
 template <class Element, class Tiles>
 struct ForwardStorage {
-  SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize> query[Tiles::kHeldStages];
-  SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize> key[Tiles::kStages];
-  SharedTile<Element, Tiles::kStreamed, Tiles::kValueSize> value[Tiles::kStages];
-  gpu::Step steps[Tiles::kStages];  // where each tile of keys lies
+  static constexpr int kConsumers = ForwardRoles<Tiles>::kConsumers;
+  using QueryTile = SharedTile<Element, kWarpgroupRows, Tiles::kHeadSize>;
+  using KeyTile = SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>;
+  using ValueTile = SharedTile<Element, Tiles::kStreamed, Tiles::kValueSize>;
+  using BiasTile = SharedTile<Element, Tiles::kHeld, Tiles::kStreamed>;
 
-  // Keys and values have separate pipelines, as a key tile is free a whole step before its values.
-  Pipeline<Tiles::kHeldStages> query_pipeline;
+  QueryTile query[kConsumers][Tiles::kHeldStages];
+  KeyTile key[Tiles::kStages];
+  ValueTile value[Tiles::kStages];
+  OnlyIf<Tiles::kStagesBias, BiasTile[Tiles::kStages]> bias;  // comes with the keys
+  gpu::Step steps[Tiles::kStages];                            // where each tile of keys lies
+
+  // A consumer is done with its queries a turn before the next one, and a tile of keys is free a
+  // whole step before its values.
+  Pipeline<Tiles::kHeldStages> query_pipelines[kConsumers];
   Pipeline<Tiles::kStages> key_pipeline;
   Pipeline<Tiles::kStages> value_pipeline;
   WorkQueue queue;
+  OnlyIf<kIsPaired<Tiles>, PairQueue> pair_queue;
 
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = ForwardRoles<Tiles>::kConsumerWarps;
-    query_pipeline.initialise(kWarps);
-    key_pipeline.initialise(kWarps);
-    value_pipeline.initialise(kWarps);
+    for (auto& pipeline : query_pipelines) pipeline.initialise(kWarpgroupWarps);
+    key_pipeline.initialise(kWarps * Tiles::kClusterBlocks);
+    value_pipeline.initialise(kWarps * Tiles::kClusterBlocks);
     queue.initialise(kWarps);
+    if constexpr (kIsPaired<Tiles>) pair_queue.initialise();
   }
 };
 

@@ -3,193 +3,143 @@
 
 #include <cstdint>
 
-#include "cuda/sm90/forward_block.h"
-#include "cuda/sm90/matmul.h"
+#include "cuda/sm90/forward_operations.h"
 #include "cuda/sm90/turns.h"
 #include "cuda/warp/forward_result.h"
-#include "cuda/warp/logits.h"
 #include "cuda/warp/online_softmax.h"
 
 namespace jax_attn::sm90 {
 
+// The loops over items end on a wait for products, needed or not. It shows ptxas that the warp has
+// converged after the stores' branches. Otherwise no descriptor stays in uniform registers, which
+// costs 7%.
 template <class Element, class Tiles>
 class ForwardConsumer {
  public:
   using Storage = ForwardStorage<Element, Tiles>;
 
   JAX_ATTN_DEVICE ForwardConsumer(const ForwardParams& params, Storage& shared, int consumer)
-      : params_(params), shared_(shared), first_row_(consumer * kWarpgroupRows), turns_(consumer) {}
+      : params_(params),
+        queue_(shared.queue),
+        operations_(params.problem, shared, consumer),
+        turns_(consumer) {}
 
   JAX_ATTN_DEVICE void run() {
-    for (uint32_t item = 0; shared_.queue.has(item); ++item) {
-      const gpu::Plan& plan = shared_.queue[item];
-      const auto scale =
-          LogitScale::from(warp::remaining_scale<Features>(params_.problem, plan.scale));
-      Softmax softmax(scale.magnitude);
-      out_.clear();
-      const bool has_keys = ptx::uniform(plan.steps) > 0;
-      if constexpr (Tiles::kSplitsTail) {
-        if (has_keys) attend(plan, scale, softmax, [] { return Absent{}; });
-        store_whole_or_part(plan, softmax);
+    while (queue_.has(item_)) {
+      if (has_keys(item_)) {
+        attend_while_items_have_keys();
       } else {
-        const auto finish = [&] { return result_of(plan, softmax); };
-        (has_keys ? attend(plan, scale, softmax, finish) : finish()).store_output(out_);
+        softmax_ = Softmax();
+        out_.clear();
       }
-      shared_.queue.pop(item);
+      finish_item([] {});
+      finish_products<0>();
     }
   }
 
  private:
+  using Operations = ForwardOperations<Element, Tiles>;
   using Features = typename Tiles::Features;
-  using Result = warp::ForwardResult<Element>;
-  using Scores = Accumulator<Tiles::kStreamed>;
+  using Scores = typename Operations::Scores;
   using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(gpu::kBias)>;
 
-  // In its turn a warpgroup starts two products: this tile's scores, and the previous tile's
-  // weights times its values. Its softmax then runs beside the products of the others.
-  // Returns `beside_last_product()`.
-  template <class Finish>
-  JAX_ATTN_DEVICE auto attend(const gpu::Plan& plan, LogitScale scale, Softmax& softmax,
-                              Finish beside_last_product) {
-    const int steps = ptx::uniform(plan.steps);
-    unmasked_ = warp::plainly_seen_keys(
-        plan.sequence.visibility, Interval::of_size(plan.first_row + first_row_, kWarpgroupRows),
-        scale);
-
-    acquire_queries();
-    Scores first_scores;
-    const gpu::Step first_step = await_keys();
-    turns_.take();
-    start_scores(first_scores);
+  // An item's last product shares a turn with the next one's first, and its result is stored beside
+  // that. Only the last item of such a run is left to be finished.
+  JAX_ATTN_DEVICE void attend_while_items_have_keys() {
+    Scores scores;
+    take_first_turn();
+    operations_.start_scores(scores);
     turns_.pass();
-    warp::ElementBits kept = finish_scores<0>(first_scores, plan, first_step, steps == 1);
-    softmax.absorb_first(first_scores, weights_);
-    drop_weights(kept);
+    finish_products<0>(scores);
+#pragma unroll 1
+    for (;;) {
+      attend(scores);
+      if (!queue_.has(item_ + 1) || !has_keys(item_ + 1)) break;
+      take_first_turn();
+      operations_.start_values(out_, weights_);
+      operations_.start_scores(scores);
+      turns_.pass();
+      finish_item([&] { operations_.template finish_values<1>(out_); });
+      finish_products<0>(scores);
+    }
+    operations_.start_values(out_, weights_);
+    operations_.template finish_values<0>(out_);
+  }
 
+  JAX_ATTN_DEVICE void take_first_turn() {
+    operations_.await_queries();
+    operations_.await_keys();
+    turns_.take();
+  }
+
+  // From an item's first scores to its last weights. In its turn a warpgroup starts two products:
+  // this tile's scores, and the previous tile's weights times its values. Its softmax then runs
+  // beside the products of the others.
+  JAX_ATTN_DEVICE void attend(Scores& first_scores) {
+    const int steps = ptx::uniform(plan().steps);
+    softmax_ = Softmax(operations_.begin(plan()));
+    warp::ElementBits kept =
+        operations_.template finish_scores<0>(first_scores, plan(), operations_.step(), steps == 1);
+    softmax_.absorb_first(first_scores, weights_);
+    drop_weights(kept);
+    out_.clear();
+
+    // At this size a softmax only just fits beside the other consumer's turn. So the next keys are
+    // awaited beside the products, and ptxas begins the exponentials there too: 6% in all.
+    constexpr bool kAwaitsEarly = Tiles::kValueSize == 128;
+    if (kAwaitsEarly && steps > 1) operations_.await_keys();
 #pragma unroll 1
     for (int left = steps - 1; left > 0; --left) {
       Scores scores;
-      const gpu::Step step = await_keys();
+      if (!kAwaitsEarly) operations_.await_keys();
+      const gpu::Step step = operations_.step();
       turns_.take();
-      start_scores(scores);
-      start_values();
+      operations_.start_scores(scores);
+      operations_.start_values(out_, weights_);
       turns_.pass();
-      kept = finish_scores<1>(scores, plan, step, left == 1);
-      finish_values();
-      softmax.absorb(scores, weights_, out_);
+      kept = operations_.template finish_scores<1>(scores, plan(), step, left == 1);
+      if (kAwaitsEarly && left > 1) operations_.await_keys();
+      operations_.template finish_values<0>(out_);
+      softmax_.absorb(scores, weights_, out_);
       drop_weights(kept);
     }
-    start_values();
-    const auto result = beside_last_product();
-    finish_values();
-    return result;
   }
 
-  JAX_ATTN_DEVICE Result result_of(const gpu::Plan& plan, const Softmax& softmax) const {
-    return {params_.problem, params_.buffers, plan, first_query(plan), softmax};
-  }
-
-  JAX_ATTN_DEVICE void store_whole_or_part(const gpu::Plan& plan, const Softmax& softmax) {
-    if (!ptx::uniform(plan.is_part())) return result_of(plan, softmax).store_output(out_);
-    warp::store_part(params_.problem, params_.partials, plan, first_row_ + warp_first_row(),
-                     softmax, out_);
-  }
-
-  JAX_ATTN_DEVICE gpu::Step await_keys() {
-    shared_.key_pipeline.wait(key_item_);
-    return ptx::load_shared(&shared_.steps[shared_.key_pipeline.stage(key_item_)]);
-  }
-
-  // Caps, biases and masks them, all beside the warpgroup's own products. Returns what dropout
-  // keeps.
-  template <int kStillRunning>
-  JAX_ATTN_DEVICE warp::ElementBits finish_scores(Scores& scores, const gpu::Plan& plan,
-                                                  gpu::Step step, bool is_last) {
+  template <class AwaitOutput>
+  JAX_ATTN_DEVICE void finish_item(AwaitOutput await_output) {
     const Problem& problem = params_.problem;
-    const int first_key = ptx::uniform(step.first);
-    const bool is_partial = kMayHaveMap<Tiles> && ptx::uniform(step.partial);
-    const bool hides =
-        is_partial || !unmasked_.contains(Interval::of_size(first_key, Tiles::kStreamed));
-    const auto tile = [&] {
-      return warp::ScoreTile<Scores, Side::kQueries>{problem, plan.sequence, plan.head,
-                                                     first_query(plan), first_key};
-    };
-    // What takes loads is worked out first. The band alone is left to the branch that applies it.
-    warp::ElementBits visible;
-    if (kMayHaveMap<Tiles> && hides) visible = tile().template visible<Features>(is_partial);
-    const warp::ElementBits kept = tile().template kept<Features>();
-
-    finish_products<kStillRunning>(scores);
-    shared_.key_pipeline.release(key_item_++);
-    if (!Tiles::kQueryInRegisters && is_last) release_queries();
-    warp::apply_soft_cap<Features>(problem, scores, plan.scale);
-    warp::apply_bias<Features>(problem, scores, plan.scale, [&](Scores& own, float factor) {
-      warp::add_bias(own, tile(), factor);
-    });
-    if (hides)
-      warp::hide_scores<Features>(problem, scores, kMayHaveMap<Tiles> ? visible : tile().in_band(),
-                                  plan.scale);
-    return kept;
+    if constexpr (Tiles::kSplitsTail) await_output();
+    if (Tiles::kSplitsTail && ptx::uniform(plan().is_part())) {
+      warp::store_part(problem, params_.partials, plan(), operations_.first_in_tile(), softmax_,
+                       out_);
+    } else {
+      const warp::ForwardResult<Element> result(problem, params_.buffers, plan(),
+                                                plan().first_row + operations_.first_in_tile(),
+                                                softmax_);
+      if constexpr (!Tiles::kSplitsTail) await_output();
+      result.store_output(out_);
+    }
+    queue_.pop(item_++);
   }
 
   JAX_ATTN_DEVICE void drop_weights(warp::ElementBits kept) {
     if (Features::has(params_.problem, gpu::kDropout)) weights_.keep_only(kept);
   }
 
-  // Of this warp.
-  JAX_ATTN_DEVICE int first_query(const gpu::Plan& plan) const {
-    return plan.first_row + first_row_ + warp_first_row();
-  }
-
-  JAX_ATTN_DEVICE const auto& query_tile() const {
-    return shared_.query[shared_.query_pipeline.stage(query_item_)];
-  }
-
-  JAX_ATTN_DEVICE void acquire_queries() {
-    shared_.query_pipeline.wait(query_item_);
-    if constexpr (Tiles::kQueryInRegisters) {
-      load(query_, query_tile(), first_row_);
-      release_queries();
-    }
-  }
-
-  JAX_ATTN_DEVICE void release_queries() { shared_.query_pipeline.release(query_item_++); }
-
-  JAX_ATTN_DEVICE void start_scores(Scores& scores) {
-    const auto keys = shared_.key[shared_.key_pipeline.stage(key_item_)].rows();
-    if constexpr (Tiles::kQueryInRegisters) {
-      start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_, keys);
-    } else {
-      start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_tile().rows(first_row_),
-                                                        keys);
-    }
-  }
-
-  JAX_ATTN_DEVICE void start_values() {
-    const auto values = shared_.value[shared_.value_pipeline.stage(value_item_)].columns();
-    shared_.value_pipeline.wait(value_item_);
-    start_product<Into::kAccumulate, Tiles::kStreamed>(out_, weights_, values);
-  }
-
-  JAX_ATTN_DEVICE void finish_values() {
-    finish_products<0>(out_);
-    shared_.value_pipeline.release(value_item_++);
+  JAX_ATTN_DEVICE const gpu::Plan& plan() const { return queue_[item_]; }
+  JAX_ATTN_DEVICE bool has_keys(uint32_t item) const {
+    return ptx::uniform(queue_[item].steps) > 0;
   }
 
   const ForwardParams& params_;
-  Storage& shared_;
-  const int first_row_;
-  const Turns<ForwardRoles<Tiles>::kConsumers> turns_;
+  WorkQueue& queue_;
+  Operations operations_;
+  const Turns<Storage::kConsumers> turns_;
+  uint32_t item_ = 0;
 
-  Interval unmasked_;  // the keys that need no mask in the present plan
-
-  uint32_t query_item_ = 0;
-  uint32_t key_item_ = 0;
-  uint32_t value_item_ = 0;
-
-  Operand<Element, Tiles::kHeadSize> query_;  // unused unless kQueryInRegisters
-  typename Softmax::Weights weights_;
-  Accumulator<Tiles::kValueSize> out_;
+  Softmax softmax_;
+  typename Operations::Weights weights_;
+  typename Operations::Out out_;
 };
 
 }  // namespace jax_attn::sm90

@@ -81,7 +81,7 @@ class Fp8Producer {
         params_.call.tiles_of(plan) + params_.call.quantised.tile_from(stream.take_last().first);
 #pragma unroll 1
     for (int left = plan.steps; left > 0; --left, --tile, ++item_) {
-      shared_.pipeline.acquire(item_);
+      shared_.pipeline.acquire_after_loads(item_);
       ptx::bulk_load(ptx::shared_address(&shared_.tiles[shared_.pipeline.stage(item_)]), tile,
                      sizeof *tile, shared_.pipeline.publish_copies(item_, sizeof *tile));
     }

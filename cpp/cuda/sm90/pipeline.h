@@ -33,6 +33,13 @@ class Pipeline {
     ptx::mbarrier_wait(empty_[stage(item)], parity(item) ^ 1);
   }
 
+  // The same before a copy into a stage that the consumers read with loads of their own. A load may
+  // still be queued, behind stores to global memory, when its warp's release arrives.
+  JAX_ATTN_DEVICE void acquire_after_loads(uint32_t item) {
+    acquire(item);
+    ptx::fence_async_proxy();
+  }
+
   // Producer: hands over an item that it wrote itself.
   JAX_ATTN_DEVICE void publish(uint32_t item) { ptx::mbarrier_arrive(full_[stage(item)]); }
 
@@ -47,6 +54,12 @@ class Pipeline {
 
   // Consumer: this warp is done with the item.
   JAX_ATTN_DEVICE void release(uint32_t item) { arrive_as_warp(empty_[stage(item)]); }
+
+  // The same without a branch, which would hide from ptxas that the warp stays converged.
+  JAX_ATTN_DEVICE void release_if(bool is_done, uint32_t item) {
+    ptx::sync_warp();
+    if (ptx::elect_one() && is_done) ptx::mbarrier_arrive(empty_[stage(item)]);
+  }
 
   // The same for every producer of a cluster, where each may write to the stages of all.
   template <int kClusterBlocks>

@@ -23,7 +23,7 @@ void backward_reproducibly(BackwardCall call) {
   with_narrow_element(call.problem.element_type, [&]<class Element>(Element) {
     gpu::with_first_serving<
         Kernel<KeyGradients<Backward64>>, Kernel<KeyGradients<Backward64Lean>, gpu::General>,
-        Kernel<KeyGradients<Backward128>>, Kernel<KeyGradients<Backward128Lean>, gpu::General>>(
+        Kernel<KeyGradients<Backward128>>, Kernel<KeyGradients<Backward128>, gpu::General>>(
         call.problem, [&]<class Tiles>(Tiles) {
           launch<Element, Tiles, Kernel<QueryGradient<Tiles::kHeadSize>, typename Tiles::Features>>(
               call);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/problem.h"
+#include "cuda/ptx/cluster.h"
 #include "cuda/ptx/tma.h"
 #include "cuda/sm90/warpgroup.h"
 #include "cuda/warp/chunks.h"
@@ -21,6 +22,9 @@ inline constexpr int kChunkColumns = kChunkBytes / kElementBytes;
 inline constexpr int kSwizzleRows = 8;
 inline constexpr int kSwizzleBytes = kSwizzleRows * kPanelRowBytes;
 
+// The last may be partly unused.
+JAX_ATTN_INLINE constexpr int panels_for(int columns) { return ceil_div(columns, kPanelColumns); }
+
 // Part of a tile, as one side of a matrix product. The sum runs along the tile's columns, or along
 // its rows if `kTransposed`.
 template <class ElementT, bool kTransposedT, int kPanelBytes>
@@ -34,6 +38,13 @@ struct SharedOperand {
   // In a cluster, an address has the block's rank in its upper bits. A descriptor has no room for
   // it.
   JAX_ATTN_DEVICE SharedOperand in_cluster() const { return {address % (1 << 18)}; }
+
+  // For a tile that stays put. Its descriptors would be worked out before the loop, and spilled.
+  JAX_ATTN_DEVICE SharedOperand afresh() const {
+    SharedOperand same = *this;
+    ptx::pin(same.address);
+    return same;
+  }
 
   // The wgmma descriptor for the 32 bytes of terms of the sum that start at `depth`.
   JAX_ATTN_DEVICE uint64_t descriptor(int depth) const {
@@ -66,20 +77,32 @@ template <class Element, int kRows, int kColumns>
 class alignas(kSwizzleBytes) SharedTile {
   static_assert(sizeof(Element) <= kElementBytes, "tiles hold 16-bit elements, or FP8");
   static_assert(kRows % kSwizzleRows == 0, "a panel is a whole number of swizzle periods");
-  static_assert(kColumns % kPanelColumns == 0, "a tile is a whole number of panels");
 
-  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanels = panels_for(kColumns);
   static constexpr int kPanelBytes = kRows * kPanelRowBytes;
 
  public:
   static constexpr int kBytes = kPanels * kPanelBytes;
 
   // Starts the copy of kRows positions of one head.
-  JAX_ATTN_DEVICE void load(const CUtensorMap& map, Corner corner, ptx::Mbarrier& barrier) {
+  JAX_ATTN_DEVICE void load(const CUtensorMap& map, Corner corner, ptx::Mbarrier& barrier,
+                            int first_column = 0) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_load(base() + panel * kPanelBytes, map, panel * kPanelColumns, corner.head,
-                    corner.row, corner.sequence, barrier);
+      ptx::tma_load(base() + panel * kPanelBytes, map, first_column + panel * kPanelColumns,
+                    corner.head, corner.row, corner.sequence, barrier);
+    }
+  }
+
+  // The same by both blocks of a cluster, which each read every other panel for both.
+  JAX_ATTN_DEVICE void load_in_pair(const CUtensorMap& map, Corner corner, ptx::Mbarrier& barrier,
+                                    int rank) {
+    static_assert(kPanels % 2 == 0, "the blocks read equal shares");
+    constexpr uint16_t kBothBlocks = 0b11;
+#pragma unroll
+    for (int even = 0; even < kPanels; even += 2) {
+      ptx::tma_multicast(base() + (even + rank) * kPanelBytes, map, (even + rank) * kPanelColumns,
+                         corner.head, corner.row, corner.sequence, barrier, kBothBlocks);
     }
   }
 

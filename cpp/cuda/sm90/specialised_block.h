@@ -34,18 +34,26 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   }
 }
 
+inline int* take_cleared_count(cuda::LaunchContext& context) {
+  int* const count = context.workspace.take<int>(1);
+  cuda::fill_with_zeros(count, sizeof(int), context.stream);
+  return count;
+}
+
 // With a count of claimed work, if the blocks need one.
 inline WorkSource share_out(const gpu::WorkList& list, cuda::LaunchContext& context) {
-  if (list.size() <= context.device.multiprocessors) return {list, nullptr};
-  int* const claimed = context.workspace.take<int>(1);
-  cuda::fill_with_zeros(claimed, sizeof(int), context.stream);
-  return {list, claimed};
+  const bool has_one_wave = list.size() <= context.device.multiprocessors;
+  return {list, has_one_wave ? nullptr : take_cleared_count(context)};
 }
 
 // One block a multiprocessor, or fewer if there is less work.
 template <class BlockRoles, class Storage>
 cuda::Grid persistent_grid(const WorkSource& work, const cuda::Device& device) {
-  return {lesser(work.list.size(), device.multiprocessors), BlockRoles::kThreads, sizeof(Storage)};
+  constexpr int kCluster = BlockRoles::kClusterBlocks;
+  return {.blocks = lesser(work.list.size(), device.multiprocessors / kCluster) * kCluster,
+          .threads = BlockRoles::kThreads,
+          .shared_bytes = sizeof(Storage),
+          .cluster_blocks = kCluster};
 }
 
 }  // namespace jax_attn::sm90

@@ -1,4 +1,5 @@
-// score -> score * scale + bias, for a bias of any shape and type, straight from global memory.
+// score -> score * scale + bias, for a bias of any shape and type, mostly straight from global
+// memory.
 #pragma once
 
 #include <cstdint>
@@ -66,6 +67,15 @@ JAX_ATTN_DEVICE void add_bias(Scores& scores, const ScoreTile<Scores, kSide>& ti
   if (type == ElementType::kBFloat16) return add_stored_bias<BFloat16>(scores, tile, scale);
   if (type == ElementType::kFloat16) return add_stored_bias<Float16>(scores, tile, scale);
   add_stored_bias<float>(scores, tile, scale);
+}
+
+// The same for one that is in registers already.
+template <class Scores, class Element>
+JAX_ATTN_DEVICE void add_bias(Scores& scores, const Operand<Element, Scores::kColumns>& bias,
+                              float scale) {
+  scores.for_each([&](float& score, int row, int column) {
+    score = ptx::fma(score, scale, bias.at(row, column));
+  });
 }
 
 }  // namespace jax_attn::warp
