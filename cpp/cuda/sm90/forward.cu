@@ -41,7 +41,7 @@ void run_without_features(ForwardCall call) {
     if (suits_narrow_tiles(problem)) return call.run<Element, Kernel<Forward64Narrow>>();
     return call.run<Element, Kernel<Forward64Short>>();
   }
-  if (is_tall() && Kernel<Forward96>::serves(problem))
+  if (Kernel<Forward96>::serves(problem) && is_tall())
     return call.run<Element, Kernel<Forward96>>();
   if (Kernel<Forward128>::serves(problem))
     return run_in_pairs_if_that_pays<Element, Kernel<Forward128>>(call);

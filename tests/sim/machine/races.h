@@ -15,7 +15,7 @@ namespace jax_attn::sim {
 inline constexpr int kMaxWarps = 16;
 inline constexpr int kTensorCores = kMaxWarps;  // Blackwell's, as an agent of their block
 inline constexpr int kReaders = kTensorCores + 1;
-inline constexpr int kMaxAgents = 96;
+inline constexpr int kMaxAgents = 104;
 inline constexpr uint32_t kChunkBytes = 16;
 
 // One moment of one agent. Epoch 0 is before everything.
