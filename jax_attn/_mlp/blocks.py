@@ -1,9 +1,10 @@
 """The quantisers with a scale for each block of terms, in plain JAX.
 
-cpp/cuda/sm100/block_quantiser.cu gives the same bits. Devices divide differently, so nothing here
-divides.
+cpp/cuda/sm100/block_quantiser.cu gives the same bits. Devices round the quotients of floats
+differently, so nothing here depends on one.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -58,15 +59,15 @@ def _power_of_two(biased_exponents: Array) -> Array:
     return (biased_exponents.astype(jnp.int32) << _FRACTION_BITS).view(jnp.float32)
 
 
-def _largest(blocks: Array) -> Array:
+def largest_magnitude(blocks: Array) -> Array:
     """By their bits, so that a NaN wins on every device."""
-    return jnp.abs(blocks).view(jnp.int32).max(-1, keepdims=True).view(jnp.float32)
+    return jnp.abs(blocks).view(jnp.int32).max(-1, keepdims=True, initial=0).view(jnp.float32)
 
 
 def to_mxfp8(rows: Array) -> Quantised:
     """A scale is the least power of two, from 2^-126, under which its block fits E4M3."""
     blocks = _in_blocks(rows.astype(jnp.float32), MXFP8_BLOCK)
-    largest = _largest(blocks)
+    largest = largest_magnitude(blocks)
     up_to_next_power, largest_exponent = 0x1FFFFF, 8  # as 448 is 1.75 * 2^8
     rounded_up = (largest.view(jnp.uint32) + up_to_next_power >> _FRACTION_BITS).astype(jnp.int32)
     exponents = jnp.maximum(rounded_up - largest_exponent, 1)
@@ -83,13 +84,30 @@ def from_mxfp8(quantised: Quantised) -> Array:
 
 def nvfp4_gain(amax: Array) -> Array:
     """The factor that takes `amax` to the largest value under the largest scale."""
-    return float8.LARGEST * float(_FLOAT4_MAGNITUDES[-1]) / jnp.maximum(amax, float8.SMALLEST_AMAX)
+    largest = float8.LARGEST * float(_FLOAT4_MAGNITUDES[-1])
+    return _rounded_quotient(largest, jnp.maximum(amax, float8.SMALLEST_AMAX))
+
+
+def _rounded_quotient(dividend: float, divisors: Array) -> Array:
+    """By long division of the significands, which takes as many bits at a time as int32 can."""
+    digits, digit_bits, unit = 4, 7, 2 ** (_FRACTION_BITS + 1)
+    fraction, exponent = math.frexp(dividend)
+    fractions, exponents = jnp.frexp(divisors)
+    significands = (fractions * unit).astype(jnp.int32)
+    quotients, remainders = jnp.divmod(int(fraction * unit), significands)
+    for _ in range(digits):
+        digit, remainders = jnp.divmod(remainders << digit_bits, significands)
+        quotients = quotients << digit_bits | digit
+    # The last bit breaks what would look like a tie.
+    rounded = (quotients | (remainders != 0)).astype(jnp.float32) * 2.0 ** -(digits * digit_bits)
+    exact = rounded * _power_of_two(_BIAS + exponent - exponents)
+    return jnp.where(jnp.isfinite(divisors), exact, dividend / divisors)
 
 
 def to_nvfp4(rows: Array, gain: Array) -> Quantised:
     """Of `rows * gain`. Both scales and values saturate."""
     blocks = _in_blocks(rows.astype(jnp.float32) * gain, NVFP4_BLOCK)
-    scale_bits = _to_e4m3(_largest(blocks) * (1 / _FLOAT4_MAGNITUDES[-1]))
+    scale_bits = _to_e4m3(largest_magnitude(blocks) * (1 / _FLOAT4_MAGNITUDES[-1]))
     scales, magnitudes = _from_e4m3(scale_bits), jnp.abs(blocks)
     codes = jnp.zeros_like(blocks, jnp.uint8)
     for code, tie in enumerate((_FLOAT4_MAGNITUDES[:-1] + _FLOAT4_MAGNITUDES[1:]) / 2):

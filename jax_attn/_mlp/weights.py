@@ -83,9 +83,8 @@ def _quantise(format: Format, weight: Array, activation_amax: Any) -> Arrays:
     if format == "mxfp8":
         values, scales = blocks.to_mxfp8(rows)
         return {"values": values, "scales": blocks.as_tiles(scales)}
-    gains = blocks.nvfp4_gain(
-        jnp.stack([activation_amax, jnp.abs(rows).max((-2, -1), initial=0)], -1)
-    )
+    weight_amax = blocks.largest_magnitude(jax.lax.collapse(rows, -2))[..., 0]
+    gains = blocks.nvfp4_gain(jnp.stack([activation_amax, weight_amax], -1))
     values, scales = blocks.to_nvfp4(rows, gains[..., 1, None, None])
     return {"values": values, "scales": blocks.as_tiles(scales), "gains": gains}
 

@@ -25,6 +25,15 @@ def test_bits_are_those_of_exact_arithmetic():
     np.testing.assert_allclose(stored["scales"], scales[..., 0], rtol=2e-7)
 
 
+def test_gains_are_rounded_alike_on_every_device():
+    drawn = 2 ** np.random.default_rng(0).uniform(-39, 127, 5000)
+    largest = np.float32([*drawn, 1, 7, 21, 2688, 2 - 2**-23, 3.4e38, np.inf, np.nan])
+    (stored,) = jax_attn.quantize_weight(
+        np.broadcast_to(largest[:, None, None], (len(largest), 1, 2)), "nvfp4", activation_amax=7
+    ).values()
+    np.testing.assert_array_equal(stored["gains"][:, 1], np.float32(2688) / largest)
+
+
 def test_version_1_is_frozen():
     """Its gate is 448 / 224 for the first channel, and its up projection -1.5 * 2."""
     values = np.uint8([[0x7E, 0x30, 0, 0], [0xBC, 0x7E, 0, 0]])
