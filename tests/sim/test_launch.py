@@ -180,7 +180,7 @@ def test_simulator_agrees_with_the_hardware(head_size, dtype):
     lengths = np.array([420, 200])
     case = Case.draw(2, 300, 420, 4, 2, head_size, dtype=dtype, key_value_seq_lengths=lengths)
     on_gpu = case.run()
-    with simulated_gpu():
+    with simulated_gpu(multiprocessors=jax.devices()[0].core_count):  # on which the tiles depend
         simulated = case.run()
     np.testing.assert_allclose(simulated.lse, on_gpu.lse, rtol=1e-6)
     for name in ("out", "d_query", "d_key", "d_value"):
