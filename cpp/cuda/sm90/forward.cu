@@ -5,8 +5,6 @@
 namespace jax_attn::sm90 {
 namespace {
 
-using gpu::Biased, gpu::Capped, gpu::Dropping, gpu::General, gpu::OnlyBiased, gpu::Patterned;
-
 // The rows, real or not, that the busiest multiprocessor computes. Tiles decide the last bits, so a
 // reproducible call counts those of one head, whatever the batch.
 int64_t rows_in_series(const Problem& problem, int query_tile, const cuda::Device& device) {
@@ -52,23 +50,15 @@ void run_without_features(ForwardCall call) {
 }  // namespace
 
 bool stages_small_heads_bias(const Problem& problem, const cuda::Device& device) {
-  return Kernel<ForwardWithBias<64>, OnlyBiased>::serves(problem) &&
+  return Kernel<ForwardWithBias<64>, gpu::OnlyBiased>::serves(problem) &&
          suits_three_consumers(problem, device);
 }
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, cuda::LaunchContext context) {
-  ForwardCall call{problem, buffers, context};
-  with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    if (gpu::Plain::serves(problem)) return run_without_features<Element>(call);
-    gpu::with_first_serving<Kernel<ForwardWithBias<32>, OnlyBiased>,
-                            Kernel<ForwardWithBias<64>, OnlyBiased>,
-                            Kernel<ForwardWithBias<128>, Biased>, Kernel<Forward64Short, Patterned>,
-                            Kernel<Forward64Short, Dropping>, Kernel<Forward64Short, General>,
-                            Kernel<Forward128Lean, Patterned>, Kernel<Forward128Lean, Capped>,
-                            Kernel<Forward128Lean, Dropping>, Kernel<Forward128Lean, General>,
-                            Kernel<Forward256, Capped>, Kernel<Forward256, General>>(
-        problem, [&]<class Tiles>(Tiles) { call.run<Element, Tiles>(); });
-  });
+  const ForwardCall call{problem, buffers, context};
+  if (!gpu::Plain::serves(problem)) return run_with_features(call);
+  with_narrow_element(problem.element_type,
+                      [&]<class Element>(Element) { run_without_features<Element>(call); });
 }
 
 }  // namespace jax_attn::sm90

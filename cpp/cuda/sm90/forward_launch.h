@@ -82,4 +82,6 @@ struct ForwardCall {
   }
 };
 
+void run_with_features(ForwardCall call);
+
 }  // namespace jax_attn::sm90
