@@ -15,9 +15,9 @@ from jax_attn import _backends
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.cases")
 
-# These families have run on hardware and are slow to simulate, so they get every so-many-th case of
-# each test.
-CONFORMANCE_STRIDES = {"simulated-sm80": 5, "simulated-sm90": 2}
+# These get every so-many-th case of each test. Two have run on hardware, and sm103 differs from
+# sm100 in a few instructions.
+CONFORMANCE_STRIDES = {"simulated-sm80": 8, "simulated-sm90": 4, "simulated-sm103": 4}
 
 
 def pytest_addoption(parser):

@@ -92,10 +92,24 @@ def in_torch(
         return {"out": out} | dict(zip(trained, gradients, strict=True))
 
     return Runner(
-        start,
+        _as_cuda_graph(torch, start) if d_out.is_cuda and mode != "step" else start,
         lambda _: d_out.is_cuda and torch.cuda.synchronize(),
         lambda tensor: tensor.detach().float().cpu().numpy(),
     )
+
+
+def _as_cuda_graph(torch: Any, start: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
+    """PyTorch can take longer to launch a short call than the GPU takes to run it."""
+    start()  # loads the kernels, which a capture cannot
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        results = start()
+
+    def replay() -> dict[str, Any]:
+        graph.replay()
+        return results
+
+    return replay
 
 
 def tokens(trained: dict[str, Any]) -> tuple[Any, Any, Any]:

@@ -85,11 +85,11 @@ class Report:
         ]
         rows.append(["geometric mean", *(self._mean(mode, name) for name in self.contestants)])
         rows.append(["largest error", *(self._error(mode, name) for name in self.contestants)])
-        ratios = [self._over_the_fastest(workload, mode) for workload in self.workloads]
+        ratios = {workload: self._over_the_fastest(workload, mode) for workload in self.workloads}
         last_column = [
             "over the fastest",
-            *(_times([ratio]) for ratio in ratios),
-            _times(ratios),
+            *(_times([ratio]) for ratio in ratios.values()),
+            _times([ratio for workload, ratio in ratios.items() if workload.varies is None]),
             "",
         ]
         return markdown([[*row, cell] for row, cell in zip(rows, last_column, strict=True)])

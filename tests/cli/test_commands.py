@@ -190,15 +190,17 @@ def test_bench_rejects_bad_flags(arguments, capsys):
 
 def test_the_last_column_is_over_the_fastest_peer_of_each_row():
     rates = {"a": {"jax_attn": 8, "x": 4, "y": 2}, "b": {"jax_attn": 9, "x": None, "y": 2}}
+    rates["a-variant"] = {"jax_attn": 2}
     results = [
         Result(name, mode, contestant, flops_per_second=rate)
         for name, row in rates.items()
         for contestant, rate in row.items()
         for mode in MODES
     ]
-    report = Report([Workload(name, 1, 1, 1, 1, 1) for name in rates], results, "GFLOP/s")
+    a, b = (Workload(name, 1, 1, 1, 1, 1) for name in "ab")
+    report = Report([a, b, a.variant("variant")], results, "GFLOP/s")
     last_column = [line.split("|")[-2].strip() for line in report.tables()[0].splitlines()]
-    assert last_column[2:5] == ["2.00x", "4.50x", "3.00x"]
+    assert last_column[2:6] == ["2.00x", "4.50x", "0.50x", "3.00x"]
 
 
 def test_random_workloads_are_twelve_different_and_fixed():
