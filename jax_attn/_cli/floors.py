@@ -1,4 +1,4 @@
-"""The least time in which this device could run a workload, from rates measured on it."""
+"""The time of a workload's busiest unit alone, at rates measured on this device."""
 
 import dataclasses
 from collections.abc import Sequence

@@ -133,9 +133,8 @@ class Report:
                 rates = [self.rate(workload, mode, name) or 0 for workload in self.workloads]
                 axes.bar(places, rates, width, label=name)
             axes.set_ylabel(f"{mode}, {self.unit}")
-            axes.set_xticks(
-                range(len(self.workloads)), [w.name for w in self.workloads], rotation=20
-            )
+            names = [workload.name for workload in self.workloads]
+            axes.set_xticks(range(len(names)), names, rotation=20, ha="right")
         figure.legend(
             *axes.get_legend_handles_labels(),
             loc="outside lower center",
