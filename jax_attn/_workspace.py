@@ -7,6 +7,7 @@ was lowered for. A launcher plans within what it is given.
 from typing import Any, NamedTuple
 
 from jax.core import max_dim, min_dim
+from jax.export import is_symbolic_dim
 
 from jax_attn._operands import Arrays, Shape
 from jax_attn._options import INT32_MAX, Options
@@ -47,6 +48,13 @@ _ROCM = _Limits(resident_blocks=2432, resident_rows=77824, tallest_tile=384, tai
 
 def ceil_div(size: int, divisor: int) -> int:
     return -(-size // divisor)
+
+
+def room_for_either(first: Any, second: Any) -> Any:
+    """JAX can take half a minute to compare two symbolic sizes of this many terms."""
+    if is_symbolic_dim(first) or is_symbolic_dim(second):
+        return first + second
+    return max(first, second)
 
 
 def cuda_floats(operation: str, operands: Arrays, options: Options) -> int:
@@ -98,7 +106,7 @@ def widest_head(operands: Arrays) -> int:
 
 def _forward(floats: Any, operands: Arrays, options: Options, limits: _Limits) -> Any:
     with_tail = floats + _split_tail(operands, options, limits)
-    return max_dim(with_tail, _decoding(operands, options, limits))
+    return room_for_either(with_tail, _decoding(operands, options, limits))
 
 
 def _always_decodes(operands: Arrays, options: Options) -> bool:
