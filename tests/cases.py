@@ -10,7 +10,7 @@ import numpy as np
 
 import jax_attn
 from jax_attn import _backends
-from tests import baseline, oracle
+from tests import baseline, oracle, references
 from tests.compiling import QUICKLY
 from tests.oracle import Results
 
@@ -145,9 +145,9 @@ def assert_right(case, results=None):
     """Within twice the error of plain JAX at the same precision, plus a floor from the inputs."""
     results = case.run() if results is None else results
     rules = case.rules
-    arguments = (*case.inputs, case.d_out, case.d_lse, rules)
-    expected, sizes, largest_logit = oracle.attention(*arguments)
-    plain = jax.device_get(baseline.attention(*arguments, in_tf32=case.in_tf32))
+    (expected, sizes, largest_logit), plain = references.of(
+        (*case.inputs, case.d_out, case.d_lse, rules), in_tf32=case.in_tf32
+    )
 
     # A float32 logit's absolute error is its weight's relative error.
     logit_roundoff = float(np.finfo(np.float32).eps) * (1 + largest_logit)

@@ -1,5 +1,6 @@
 import collections
 import os
+import re
 
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -13,11 +14,14 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax_attn import _backends
 
 jax.config.update("jax_num_cpu_devices", 4)
+# Under pytest's deep stack, giving every operation its traceback slows lowering.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 pytest.register_assert_rewrite("tests.cases")
 
 # These get every so-many-th case of each test. Two have run on hardware, and sm103 differs from
 # sm100 in a few instructions.
 CONFORMANCE_STRIDES = {"simulated-sm80": 8, "simulated-sm90": 4, "simulated-sm103": 4}
+BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 
 
 def pytest_addoption(parser):
@@ -36,12 +40,24 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    _put_back_ends_side_by_side(items)
+
+
+def _put_back_ends_side_by_side(items):
+    """So that they share a case's references."""
+    places = {}
+    items.sort(key=lambda x: places.setdefault(BACK_END.sub("", x.nodeid), len(places)))
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_given_yet():
+    """Each is given once in a process, so a test that ignores one would hide it from the next."""
+    _backends.warn_once.cache_clear()
 
 
 @pytest.fixture
 def fresh_warnings():
-    """Each is given once in a process, and only while a program is traced or lowered."""
-    _backends.warn_once.cache_clear()
+    """They are given only while a program is traced or lowered."""
     jax.clear_caches()
 
 

@@ -104,7 +104,6 @@ def test_traced_static_option(name):
 
 
 def test_falling_back_warns_on_a_gpu_only(monkeypatch):
-    jax_attn._backends.warn_once.cache_clear()
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     jax.eval_shape(lambda: jax_attn.dot_product_attention(**GOOD, **VARYING_SCALE))
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")

@@ -45,7 +45,8 @@ class Nnx:
 
     def decode(self, x):
         self.layer.init_cache(x.shape)
-        return jnp.concatenate([self.layer(x[..., [i], :], decode=True) for i in range(T)], -2)
+        token = nnx.jit(lambda layer, x: layer(x, decode=True))
+        return np.concatenate([token(self.layer, x[..., [i], :]) for i in range(T)], -2)
 
 
 class Linen:
@@ -64,11 +65,12 @@ class Linen:
 
     def decode(self, x):
         layer, outs = self.layer.clone(decode=True), []
-        cache = {"cache": layer.init(jax.random.key(0), x)["cache"]}
+        cache = jax.jit(lambda: {"cache": layer.init(jax.random.key(0), x)["cache"]})()
+        token = jax.jit(functools.partial(layer.apply, mutable="cache"))
         for i in range(T):
-            out, cache = layer.apply(self.variables | cache, x[..., [i], :], mutable="cache")
+            out, cache = token(self.variables | cache, x[..., [i], :])
             outs.append(out)
-        return jnp.concatenate(outs, -2)
+        return np.concatenate(outs, -2)
 
 
 on_both_apis = pytest.mark.parametrize("layer", [Nnx, Linen])
@@ -97,8 +99,11 @@ def step(layer, x, **call):
 def test_masks_and_batch_axes(layer, batch, mask_shape):
     mask = mask_shape and random_mask(*mask_shape)
     whole_mask = mask_shape and np.broadcast_to(mask, (*batch, HEADS, T, T))
-    got = jax.jit(functools.partial(step, layer(fused())))(tokens(*batch), mask=mask)
-    assert_close(got, step(layer(layer.stock), tokens(*batch), mask=whole_mask), "float32")
+    got, want = (
+        jax.jit(functools.partial(step, layer(attention)))(tokens(*batch), mask=its_mask)
+        for attention, its_mask in ((fused(), mask), (layer.stock, whole_mask))
+    )
+    assert_close(got, want, "float32")
 
 
 @on_both_apis
@@ -140,7 +145,8 @@ def nnx_in_plain_jax(*inputs, **options):
 def test_decoding_token_by_token(layer, batch, window):
     distance = np.arange(T)[:, None] - np.arange(T)
     mask = (distance >= 0) & (distance <= (window or (T,))[0])
-    want = layer(layer.stock)(tokens(*batch), mask=np.broadcast_to(mask, (*batch, 1, T, T)))
+    mask = np.broadcast_to(mask, (*batch, 1, T, T))
+    want = jax.jit(layer(layer.stock))(tokens(*batch), mask=mask)
     got = layer(fused(is_causal=True, local_window_size=window)).decode(tokens(*batch))
     assert_close(got, want, "float32")
 

@@ -60,15 +60,15 @@ def test_check_names_the_device_and_passes(capsys):
     assert ("kernels: sm90" if jax.default_backend() == "gpu" else "kernels: cpu (") in output
 
 
-@pytest.mark.usefixtures("_wrong_kernels")
-def test_check_fails_on_wrong_kernels(capsys):
-    assert main(["check"]) == 1
-    assert "WRONG" in capsys.readouterr().out
-
-
 @pytest.fixture
 def _only_bfloat16(monkeypatch):
     monkeypatch.setattr(check, "KERNEL_DTYPES", [jax.numpy.bfloat16])
+
+
+@pytest.mark.usefixtures("_wrong_kernels", "_only_bfloat16")
+def test_check_fails_on_wrong_kernels(capsys):
+    assert main(["check"]) == 1
+    assert "WRONG" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("_only_bfloat16")

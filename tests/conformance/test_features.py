@@ -129,7 +129,7 @@ def test_gradient_of_the_scale(backend, scale):
             )
             return jnp.sum(out.astype(jnp.float32) ** 2) + lse[:, :60].sum()
 
-        return jax.grad(loss)(jnp.float32(scale))
+        return jax.jit(jax.grad(loss))(jnp.float32(scale))
 
     inputs = (query, case.key, case.value)
     with jax.default_matmul_precision("highest"):

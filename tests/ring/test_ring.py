@@ -167,6 +167,7 @@ def test_padding_that_is_nan_reaches_nothing():
     assert_close(got, step_of(functools.partial(unsharded, **lengths))(*INPUTS), "float32")
 
 
+@pytest.mark.filterwarnings("ignore:jax_attn is using plain JAX")
 def test_float64_and_segment_ids_beyond_32_bits():
     with jax.enable_x64():
         ids = jnp.arange(B * 32).reshape(B, 32) // 13 << 32

@@ -1,4 +1,5 @@
-// ucontext sets up the stack, and setjmp does the switching: swapcontext makes a system call.
+// ucontext sets up the stack, and GCC's own setjmp does the switching. swapcontext makes a system
+// call, and the C library's longjmp looks for cleanup handlers.
 #include "machine/fiber.h"
 
 #include <sys/mman.h>
@@ -10,7 +11,10 @@
 namespace jax_attn::sim {
 namespace {
 
-jmp_buf outside;
+Fiber::Registers outside;
+
+// GCC forbids a jump from the function that saves.
+[[noreturn, gnu::noinline]] void jump_to(Fiber::Registers& saved) { __builtin_longjmp(saved, 1); }
 
 }  // namespace
 
@@ -25,13 +29,13 @@ Fiber::Fiber() {
 Fiber::~Fiber() { munmap(stack_ - kGuardBytes, kGuardBytes + kStackBytes); }
 
 void Fiber::resume() {
-  if (_setjmp(outside) != 0) return;
+  if (__builtin_setjmp(outside) != 0) return;
   if (entry_) enter();
-  _longjmp(inside_, 1);
+  jump_to(inside_);
 }
 
 void Fiber::suspend() {
-  if (_setjmp(inside_) == 0) _longjmp(outside, 1);
+  if (__builtin_setjmp(inside_) == 0) jump_to(outside);
 }
 
 void Fiber::enter() {

@@ -1,8 +1,6 @@
 // A function with a stack of its own, which can be left and resumed.
 #pragma once
 
-#include <setjmp.h>
-
 #include <cstddef>
 #include <cstdint>
 
@@ -10,6 +8,8 @@ namespace jax_attn::sim {
 
 class Fiber {
  public:
+  using Registers = void* [5];  // as __builtin_setjmp keeps them
+
   Fiber();
   Fiber(const Fiber&) = delete;
   Fiber& operator=(const Fiber&) = delete;
@@ -36,7 +36,7 @@ class Fiber {
 
   std::byte* stack_;
   void (*entry_)() = nullptr;
-  jmp_buf inside_;
+  Registers inside_;
 };
 
 }  // namespace jax_attn::sim

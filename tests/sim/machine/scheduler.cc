@@ -100,11 +100,15 @@ class Scheduler {
   // let them while others starve, which an even rotation would never show.
   bool run_some_warp() {
     if (one_in(256)) std::shuffle(order_.begin(), order_.end(), random_);
+    // Asking every waiting lane before each turn would cost as much as the turns.
+    if (!one_in(8) && run_warp(last_warp_)) return true;
+    return std::ranges::any_of(order_, [&](int id) { return run_warp(last_warp_ = id); });
+  }
+
+  bool run_warp(int id) {
     const size_t warps = config_.blockDim.x / kLanes;
-    return std::any_of(order_.begin(), order_.end(), [&](int id) {
-      Block* const block = resident_[id / warps];
-      return block && run_lanes(block->warps[id % warps]);
-    });
+    Block* const block = resident_[id / warps];
+    return block && run_lanes(block->warps[id % warps]);
   }
 
   bool run_lanes(Warp& warp) {
@@ -157,6 +161,7 @@ class Scheduler {
   std::vector<Cluster> clusters_;
   std::vector<Block*> resident_;
   std::vector<int> order_;
+  int last_warp_ = 0;
   unsigned next_block_ = 0;
 };
 
