@@ -42,12 +42,10 @@ def normalise(
     key_value_seq_lengths: Any = None,
     segment_ids: Any = None,
     query_offset: Any = 0,
-    token_axis_name: Any = None,
     keys_are_pool: Any = False,
 ) -> tuple[Arrays, Options]:
     """Returns the operands that are present, all at full rank, and the static options.
 
-    `token_axis_name` is the mesh axis, if any, along which other devices have more of the tokens.
     A pool has one entry, which serves the whole batch.
     """
     if not isinstance(implementation, str | None) or implementation not in _IMPLEMENTATIONS:
@@ -81,7 +79,7 @@ def normalise(
     if key_value_seq_lengths is not None:
         operands["key_lengths"] = lengths(key_value_seq_lengths, "key_value_seq_lengths", batch)
     if segment_ids is not None:
-        operands |= _segments(segment_ids, batch, queries, keys, token_axis_name)
+        operands |= _segments(segment_ids, batch, queries, keys)
     if sinks is not None:
         operands["sinks"] = _sinks(sinks, heads)
     broadcast = static_flag(broadcast_dropout, "broadcast_dropout")
@@ -174,7 +172,7 @@ def lengths(value: Any, name: str, batch: int) -> Array:
     return array
 
 
-def _segments(segment_ids: Any, batch: int, queries: int, keys: int, axis_name: Any) -> Arrays:
+def _segments(segment_ids: Any, batch: int, queries: int, keys: int) -> Arrays:
     # A list of two lists of numbers is a batch of two, and not a pair.
     is_pair = isinstance(segment_ids, tuple) or (
         isinstance(segment_ids, list) and any(getattr(x, "ndim", 0) == 2 for x in segment_ids)
@@ -186,7 +184,7 @@ def _segments(segment_ids: Any, batch: int, queries: int, keys: int, axis_name: 
             f"segment_ids must be a (query ids, key ids) pair when there are {queries} queries "
             f"and {keys} keys"
         )
-    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids", axis_name)
+    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids")
     for ids, length in zip(sides, (queries, keys), strict=True):
         if ids.shape not in ((batch, length), (1, length), (length,)):
             raise ValueError(f"segment_ids must have shape ({batch}, {length}), got {ids.shape}")

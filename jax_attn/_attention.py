@@ -10,6 +10,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_attn import _arguments, _backends, _primitives, _quantize, _reference
+from jax_attn._debugging import expecting_infinities
 from jax_attn._operands import RESULTS, Arrays, result_type
 from jax_attn._options import Options, Rounding
 from jax_attn._quantize import Quantize
@@ -78,6 +79,7 @@ def dot_product_attention(
 ) -> tuple[Array, Array]: ...
 
 
+@expecting_infinities()
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -173,6 +175,7 @@ def dot_product_attention(
     return out
 
 
+@expecting_infinities()
 def attention_with_lse(
     query: ArrayLike,
     key: ArrayLike,
@@ -240,14 +243,16 @@ def attend(
     if options.quantize and not is_empty(operands):
         reason = "plain JAX was asked for" if implementation == "xla" else None
         options = _quantize.unless_refused(options, reason or _quantize.refusal(operands, options))
-    if implementation == "xla" or is_empty(operands):
+    # The primitives' formulas keep packed sequences apart, which JAX's own derivatives would not.
+    if is_empty(operands) or (implementation == "xla" and "query_offsets" not in operands):
         results = explicit.left_to_xla(
             lambda given: dict(zip(RESULTS, _reference.attention(given, options), strict=True)),
             operands,
             {name: result_type(name, operands) for name in RESULTS},
         )
     else:
-        results = _primitives.forward(_primitives.prepare(operands), for_kernels(operands, options))
+        options = for_primitives(operands, options, implementation)
+        results = _primitives.forward(_primitives.prepare(operands), options)
     query = operands["query"]
     out = explicit.placed_like(results["out"], query, (0, 1, 2, None))
     return out, explicit.placed_like(results["lse"], query, (0, 2, 1))
@@ -258,8 +263,10 @@ def is_empty(operands: Arrays) -> bool:
     return any(0 in operands[name].shape for name in needed)
 
 
-def for_kernels(operands: Arrays, options: Options) -> Options:
-    """Settles while tracing what no platform has a kernel for."""
+def for_primitives(operands: Arrays, options: Options, implementation: Implementation) -> Options:
+    """Settles while tracing what takes plain JAX on every platform."""
+    if implementation == "xla":
+        return dataclasses.replace(options, in_plain_jax=True)
     if (dtype := operands["query"].dtype) not in _backends.KERNEL_DTYPES:
         reason = f"no kernel takes {dtype}"
     elif "score_scales" in operands:

@@ -1,5 +1,6 @@
 """Reduces causality, a window and a query offset to one band of the score matrix."""
 
+import functools
 import math
 import numbers
 from typing import Any, overload
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._conversions import as_array, as_int32
+from jax_attn._conversions import as_array, as_int32, as_two_int32
+from jax_attn._operands import wide_dtype
 from jax_attn._options import INT32_MAX
 
 Edge = int | Array
@@ -26,10 +28,10 @@ def band(
     upper: Edge = INT32_MAX
     if local_window_size is not None:
         left, right = _window(local_window_size)
-        lower = add(offset, -left)
         if is_causal:
-            right = min(right, 0) if isinstance(right, int) else jnp.minimum(right, 0)
-        upper = add(offset, right)
+            right = [min(x, 0) if isinstance(x, int) else jnp.minimum(x, 0) for x in right]
+        lower = functools.reduce(add, (-x for x in left), offset)
+        upper = functools.reduce(add, right, offset)
     elif is_causal:
         upper = add(offset, 0)
     return lower, upper
@@ -50,7 +52,7 @@ def _offset(query_offset: Any, batch: int) -> Edge:
     return offset
 
 
-def _window(window: Any) -> tuple[Edge, Edge]:
+def _window(window: Any) -> tuple[list[Edge], list[Edge]]:
     is_sequence = isinstance(window, tuple | list) or np.ndim(window) > 0
     if not is_sequence:
         return _window_side(window), _window_side(window)
@@ -61,17 +63,21 @@ def _window(window: Any) -> tuple[Edge, Edge]:
     return _window_side(window[0]), _window_side(window[1])
 
 
-def _window_side(side: Any) -> Edge:
+def _window_side(side: Any) -> list[Edge]:
+    """As terms of one sign. A side can pass int32 and still matter, as the offset may be large."""
     if isinstance(side, numbers.Real):
         if math.isnan(side):
             raise ValueError("local_window_size must not be NaN")
-        return math.floor(min(max(float(side), -(2.0**62)), 2.0**62))
+        return [math.floor(min(max(float(side), -(2.0**62)), 2.0**62))]
     array = as_array(side, "local_window_size")
     if array.size != 1:
         raise ValueError(f"each side of local_window_size must be one number, got {array.shape}")
+    terms = [side]
     if jnp.issubdtype(array.dtype, jnp.floating):
-        array = jnp.floor(array).astype(jnp.int32)  # XLA's conversion saturates
-    return as_int32(array.reshape(()), "local_window_size")
+        whole = jnp.floor(array.astype(wide_dtype(array)))
+        # XLA's conversion saturates.
+        terms = [x.astype(jnp.int32) for x in (whole, whole - whole.clip(-(2.0**31), 2.0**31))]
+    return [x.reshape(()) for term in terms for x in as_two_int32(term, "local_window_size")]
 
 
 @overload
@@ -86,7 +92,11 @@ def add(a: Edge, b: Edge) -> Edge:
     """a + b, held within int32."""
     if isinstance(a, int) and isinstance(b, int):
         return _clip(a + b)
-    a, b = (jnp.int32(_clip(term)) if isinstance(term, int) else term for term in (a, b))
+    if isinstance(a, int):
+        return add(b, a)
+    if isinstance(b, int):
+        total = add(a, jnp.int32(_clip(b)))
+        return total if b == _clip(b) else add(total, _clip(b - _clip(b)))
     return a + jnp.clip(b, -INT32_MAX - jnp.minimum(a, 0), INT32_MAX - jnp.maximum(a, 0))
 
 

@@ -1,5 +1,6 @@
 """Turns arguments into arrays, with errors that name the argument."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,37 +26,52 @@ def as_floats(value: Any, name: str) -> Array:
     return array
 
 
+def _unwrapped(value: Any, name: str) -> Any:
+    """A NumPy array if possible, as without jax_enable_x64 JAX would wrap an int64."""
+    leaves = jax.tree.leaves(value)
+    if leaves and all(isinstance(x, np.ndarray | np.generic | int) for x in leaves):
+        with contextlib.suppress(ValueError):  # a ragged list, which `as_array` reports
+            return np.asarray(value)
+    return as_array(value, name)
+
+
 def as_int32(value: Any, name: str) -> Array:
     """Clips what is out of range: once wrapped, a huge length would act as a small one."""
-    # Without jax_enable_x64, JAX would wrap a NumPy int64 on the way in.
-    array = value if isinstance(value, np.ndarray | np.generic) else as_array(value, name)
+    return as_two_int32(value, name)[0]
+
+
+def as_two_int32(value: Any, name: str) -> tuple[Array, Array]:
+    """The clipped integers, and as much of what that cut off as int32 can hold."""
+    array = _unwrapped(value, name)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     limits = jnp.iinfo(array.dtype)
-    clipped = array.clip(max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX))
-    return jnp.asarray(clipped.astype(jnp.int32))
+    bounds = max(limits.min, -INT32_MAX), min(limits.max, INT32_MAX)
+    first = array.clip(*bounds)
+    second = (array - first).clip(*bounds)
+    return jnp.asarray(first.astype(jnp.int32)), jnp.asarray(second.astype(jnp.int32))
 
 
-def as_ids(values: Sequence[Any], name: str, axis_name: Any = None) -> list[Array]:
-    """int32 arrays whose elements are equal exactly where those of `values` are, also between the
-    devices along `axis_name`."""
-    arrays = [x if isinstance(x, np.ndarray) else as_array(x, name) for x in values]
+def as_ids(values: Sequence[Any], name: str) -> list[Array]:
+    """Arrays whose elements are equal exactly where those of `values` are.
+
+    They are int32, or under jax_enable_x64 perhaps int64.
+    """
+    arrays = [_unwrapped(x, name) for x in values]
     for array in arrays:
         if not (jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == jnp.bool_):
             raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     if all(_fits_int32(array) for array in arrays) or {x.dtype.name for x in arrays} == {"uint32"}:
         return [jnp.asarray(array.astype(jnp.int32)) for array in arrays]
+    if jax.config.jax_enable_x64:
+        return [jnp.asarray(array.astype(jnp.int64)) for array in arrays]
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        raise TypeError(f"{name} must fit int32, or have one dtype for queries and keys")
 
     # Wrapping would merge ids such as 0 and 2^32, so each is replaced by its rank among all.
-    library = np if all(isinstance(array, np.ndarray) for array in arrays) else jnp
-    if library is jnp and not jax.config.jax_enable_x64:
-        raise TypeError(f"{name} must fit int32, or have one dtype for queries and keys")
     wide = [array.astype(np.int64) for array in arrays]
-    every_id = library.concatenate([array.ravel() for array in wide])
-    if library is jnp and axis_name is not None:
-        every_id = jax.lax.all_gather(every_id, axis_name, tiled=True)
-    ordered = library.sort(every_id)
-    return [jnp.asarray(library.searchsorted(ordered, x).astype(np.int32)) for x in wide]
+    ordered = np.unique(np.concatenate([array.ravel() for array in wide]))
+    return [jnp.asarray(np.searchsorted(ordered, x).astype(np.int32)) for x in wide]
 
 
 def _fits_int32(array: Any) -> bool:

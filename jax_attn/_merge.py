@@ -7,10 +7,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._conversions import as_array
+from jax_attn._debugging import expecting_infinities
 from jax_attn._operands import wide_dtype
-from jax_attn._reference import softmax
+from jax_attn._reference import below_infinity, softmax
 
 
+@expecting_infinities()
 def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[Array, Array]:
     """What one call over all the keys gives, from calls that each had some of them.
 
@@ -44,12 +46,13 @@ def merge_attention(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tup
 def merge_wide(outs: Sequence[Array], lses: Sequence[Array]) -> tuple[Array, Array]:
     """Leaves the output unrounded, for more to be merged into it."""
     wide = wide_dtype(outs[0])
-    shares, lse = softmax(jnp.stack([part.astype(wide) for part in lses], axis=-1))
+    logits = jnp.stack([part.astype(wide) for part in lses], axis=-1)
+    shares, lse = softmax(below_infinity(logits))
     terms = [
         shares[..., index, None] * jnp.where(own[..., None] == -jnp.inf, 0, out.astype(wide))
         for index, (out, own) in enumerate(zip(outs, lses, strict=True))
     ]
-    return sum(terms[1:], terms[0]), lse
+    return sum(terms[1:], terms[0]), jnp.where((logits == jnp.inf).any(-1), jnp.inf, lse)
 
 
 def _floats(values: Sequence[ArrayLike], name: str) -> list[Array]:

@@ -38,6 +38,9 @@ _AXES = {
     "out": "tnv",
     "lse": "nt",
     "lse_remainder": "nt",
+    "centres": "tnh",
+    "row_sums": "nt",
+    "slopes": "nt",
 }
 DIFFERENTIABLE = ("query", "key", "value", "scales", "score_scales", "sinks", "bias")
 # Their gradients cost extra work, and are computed only where they are asked for.
@@ -45,6 +48,8 @@ EXTRA_GRADIENTS = ("sinks", "bias")
 RESULTS = ("out", "lse")
 # What float32 rounded off the log-sum-exp, which a huge bias makes matter to the backward kernel.
 REMAINDER = "lse_remainder"
+# What the backward pass over a part of the keys adds to its gradients; see _centring.py.
+CENTRING = ("centres", "row_sums", "slopes")
 
 
 def derivative(name: str) -> str:
@@ -98,12 +103,12 @@ def wide_dtype(array: Any) -> Any:
 def result_type(name: str, operands: dict[str, Any]) -> jax.ShapeDtypeStruct:
     query = operands["query"]
     batch = batch_shape("query", query)
-    if (like := operands.get(primal(name))) is not None:
+    if primal(name) != "lse" and (like := operands.get(primal(name))) is not None:
         shape = like.shape if is_per_score(name) else (*batch, *like.shape[len(batch) :])
         return jax.ShapeDtypeStruct(shape, like.dtype)
-    size = {"t": query.shape[-3], "n": query.shape[-2], "v": operands["value"].shape[-1]}
+    size = dict(zip("tnh", query.shape[-3:], strict=True)) | {"v": operands["value"].shape[-1]}
     shape = (*batch, *(size[letter] for letter in axes(name)))
-    return jax.ShapeDtypeStruct(shape, query.dtype if name == "out" else wide_dtype(query))
+    return jax.ShapeDtypeStruct(shape, query.dtype if axis_of(name, "hv") else wide_dtype(query))
 
 
 def sum_to(array: Array, shape: Shape) -> Array:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jax_attn import _arguments
 from jax_attn._attention import Implementation, Window, attend
 from jax_attn._conversions import as_array, as_int32
+from jax_attn._debugging import expecting_infinities
 from jax_attn._operands import Arrays
 from jax_attn._options import Options
 
@@ -58,6 +59,7 @@ def paged_attention(
 ) -> tuple[Array, Array]: ...
 
 
+@expecting_infinities()
 def paged_attention(
     query: ArrayLike,
     key_pages: ArrayLike,

@@ -1,7 +1,12 @@
 """Which attention calls run in FP8. Any other runs in its own dtype, and says so once."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
 
 from jax_attn._backends import warn_once
 from jax_attn._operands import Arrays
@@ -17,6 +22,9 @@ _UNSERVED_OPERANDS = {
     "query_words": "dropout",
     "score_scales": "a scale that varies within a sequence",
 }
+
+# Each packed sequence pads its keys to whole tiles. So many may, besides one for so many keys.
+_FREE_SEQUENCES, _KEYS_OF_A_SEQUENCE = 32, 512
 
 
 def checked(quantize: Any) -> Quantize:
@@ -48,3 +56,32 @@ def refusal(operands: Arrays, options: Options) -> str | None:
     if isinstance(query.shape[1], int) and query.shape[1] <= MAX_DECODING_QUERIES:
         return f"up to {MAX_DECODING_QUERIES} queries take less time than quantising their keys"
     return None
+
+
+def in_bounded_memory(
+    attend: Callable[[Arrays, Options], Arrays], operands: Arrays, options: Options
+) -> Arrays:
+    """Runs a call in FP8 with scratch that follows its tokens, however many offsets it has.
+
+    Empty sequences are dropped. If too many are left, they are so short that 16 bits are faster.
+    """
+    names = ("query_offsets", "key_offsets")
+    if names[0] not in operands:
+        return attend(operands, options)
+    room = _FREE_SEQUENCES + operands["key"].shape[-3] // _KEYS_OF_A_SEQUENCE
+    excess = operands[names[0]].shape[-1] - 1 - room
+    if not isinstance(excess, int) or excess <= 0:
+        return attend(operands, options)
+
+    def without_empty(queries: Array, keys: Array) -> tuple[Array, Array, Array]:
+        is_used = jnp.diff(queries + keys, prepend=-1) > 0
+        (kept,) = jnp.nonzero(is_used, size=room + 1, fill_value=is_used.size - 1)
+        return queries[kept], keys[kept], is_used.sum() <= room + 1
+
+    compact = jnp.vectorize(without_empty, signature="(o),(o)->(r),(r),()")
+    *offsets, fits = compact(*(operands[name] for name in names))
+    return jax.lax.cond(
+        fits.all(),
+        lambda: attend(operands | dict(zip(names, offsets, strict=True)), options),
+        lambda: attend(operands, dataclasses.replace(options, quantize=None)),
+    )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_attn import _dropout
+from jax_attn._chunk_loop import chunk_loop
 from jax_attn._operands import Arrays, axis_of, batch_shape, wide_dtype
 from jax_attn._options import Options
 from jax_attn._visibility import live, positions, visible, zero_padding
@@ -55,10 +56,12 @@ def _over_one_batch_axis(
     weights, lse = weights_and_lse(operands, options, rows)
     batch, heads, queries, keys = weights.shape
     key_heads, value_head_size = value.shape[2:]
+    # Weights are about 1 / S, which underflows in any narrow dtype but bfloat16.
+    dtype = value.dtype if value.dtype == jnp.bfloat16 else weights.dtype
     out = _product(
         "bkgts,bskh->btkgh",
-        weights.astype(value.dtype).reshape(batch, key_heads, heads // key_heads, queries, keys),
-        zero_padding(value, live(operands, "key", positions(keys))),
+        weights.astype(dtype).reshape(batch, key_heads, heads // key_heads, queries, keys),
+        zero_padding(value.astype(dtype), live(operands, "key", positions(keys))),
         options,
     ).reshape(batch, queries, heads, value_head_size)
     is_live = live(operands, "query", positions(queries) if rows is None else rows)
@@ -108,14 +111,19 @@ def _weights(logits: Array, operands: Arrays, options: Options) -> tuple[Array, 
     if "sinks" in operands:
         sinks = operands["sinks"].astype(logits.dtype)[:, :, None, None]
         sinks = jnp.broadcast_to(sinks, (*logits.shape[:3], 1))
-        weights, lse = softmax(jnp.concatenate([logits, sinks], axis=-1))
-        weights = weights[..., :-1]
+        weights, lse = softmax(jnp.concatenate([logits, below_infinity(sinks)], axis=-1))
+        weights, lse = weights[..., :-1], jnp.where(sinks[..., 0] == jnp.inf, jnp.inf, lse)
     else:
         weights, lse = softmax(logits)
     if rate := options.dropout_rate:
         kept = _dropout.kept(rate, operands["query_words"], operands["key_words"])
         weights = jnp.where(kept, weights * _dropout.gain(rate), 0)
     return weights, lse
+
+
+def below_infinity(logits: Array) -> Array:
+    """An infinite sink is to take all the weight, where the softmax would compute inf - inf."""
+    return jnp.where(logits == jnp.inf, jnp.finfo(logits.dtype).max, logits)
 
 
 @jax.custom_jvp
@@ -162,13 +170,13 @@ def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]
             # The loop sums its gradient over the chunks, which 16 bits would do badly.
             shared[name] = x.astype(wide_dtype(x)) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
-    @jax.checkpoint
-    def attend(chunk_and_rows: tuple[Arrays, Array]) -> Any:
+    def attend(chunk_and_rows: tuple[Arrays, Array], shared: Arrays) -> Any:
         chunk, rows = chunk_and_rows
         narrow = {name: x.astype(operands[name].dtype) for name, x in shared.items()}
-        return attention(narrow | chunk, options, rows)
+        return attention(narrow | chunk, options, rows), ()
 
-    out, lse = jax.lax.map(attend, (chunks, positions(count * size).reshape(count, size)))
+    rows = positions(count * size).reshape(count, size)
+    (out, lse), _ = chunk_loop(attend, (chunks, rows), shared)
     return _join(out, query.ndim - 3, queries), _join(lse, query.ndim - 2, queries)
 
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jax_attn import _arguments
 from jax_attn._attention import Implementation, Window, attend
 from jax_attn._conversions import as_array, as_int32
+from jax_attn._debugging import expecting_infinities
 from jax_attn._options import Rounding
 from jax_attn._quantize import Quantize
 
@@ -65,6 +66,7 @@ def varlen_attention(
 ) -> tuple[Array, Array]: ...
 
 
+@expecting_infinities()
 def varlen_attention(
     query: ArrayLike,
     key: ArrayLike,

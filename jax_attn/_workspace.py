@@ -30,7 +30,9 @@ _JOB_COST, _SMALLEST_SHARE, _TEAM_SLOTS = 2, 2, 2
 _FEWEST_KEYS_OF_A_PART = 512
 
 _FP8_TILE_KEYS = _BLACKWELL_TILE = 128
-_VALUE_TILE_KEYS = 64
+
+# The sizes of RowGroups (cpp/core/slots.h).
+_HOPPER_SUM_ROWS, _HOPPER_STATISTICS_ROWS, _PORTABLE_SUM_ROWS, _ROCM_VALUE_ROWS = 2, 4, 16, 4
 
 
 class _Limits(NamedTuple):
@@ -68,14 +70,14 @@ def cuda_floats(operation: str, operands: Arrays, options: Options) -> int:
     is_hopper_dtype = operands["query"].dtype.itemsize == 2
     if not is_hopper_dtype or options.reproducible or "bias" in options.extra_gradients:
         floats += _STATISTICS_PER_QUERY * (batch * heads * queries + _ALIGNMENT)
-    return floats + (batch * _hopper_sums(operands, options) if is_hopper_dtype else 0)
+    return floats + (batch * _gradient_sums(operands, options) if is_hopper_dtype else 0)
 
 
 def rocm_floats(operation: str, operands: Arrays, options: Options) -> int:
     """What cpp/rocm/gfx942/launch.cc takes."""
     floats = _COUNTER_AND_ALIGNMENT + _tables(operands, "query", "key")
     if operation == "forward":
-        return _forward(floats + _value_tiles(operands, options), operands, options, _ROCM)
+        return _forward(floats + _value_groups(operands, options), operands, options, _ROCM)
     batch, queries, heads, _ = operands["query"].shape
     statistics = _STATISTICS_PER_QUERY * batch * heads * queries
     return floats + _tables(operands, "key", "query") + statistics
@@ -85,9 +87,8 @@ def blackwell_sums(operands: Arrays) -> Any:
     """What cpp/cuda/sm100/backward.cu takes for dQ, with the statistics and the tables."""
     batch, queries, heads, _ = operands["query"].shape
     channels = next(size for size in HEAD_SIZE_BUCKETS if size >= widest_head(operands))
-    rows = (ceil_div(queries, _BLACKWELL_TILE) + _packed_sequences(operands)) * _BLACKWELL_TILE
     tables = _COUNTER_AND_ALIGNMENT + _tables(operands, "key", "query")
-    return tables + batch * heads * rows * (channels + _STATISTICS_PER_QUERY)
+    return tables + batch * heads * queries * (channels + _STATISTICS_PER_QUERY)
 
 
 def swiglu_floats(activations: Shape, format: str | None) -> Any:
@@ -117,15 +118,14 @@ def _always_decodes(operands: Arrays, options: Options) -> bool:
     return bool(options.page_size) or (has_few and is_free)
 
 
-def _value_tiles(operands: Arrays, options: Options) -> Any:
+def _value_groups(operands: Arrays, options: Options) -> Any:
     if _always_decodes(operands, options):
         return 0
     entries, keys, key_heads, _ = operands["value"].shape
     if operands.keys() & {"key_lengths", "query_offsets"}:
         entries = operands["query"].shape[0]
     channels = next(size for size in ROCM_HEAD_SIZE_BUCKETS if size >= widest_head(operands))
-    tiles = ceil_div(keys, _VALUE_TILE_KEYS) + _packed_sequences(operands)
-    return entries * key_heads * tiles * _VALUE_TILE_KEYS * channels // 2
+    return entries * key_heads * (keys + _padding(operands, _ROCM_VALUE_ROWS)) * channels // 2
 
 
 def _decoding(operands: Arrays, options: Options, limits: _Limits) -> Any:
@@ -174,31 +174,39 @@ def _fp8_tiles(operands: Arrays) -> Any:
     """What cpp/cuda/fp8/quantise.cu takes."""
     batch, (_, keys, key_heads, _) = operands["query"].shape[0], operands["key"].shape
     channels = next(size for size in FP8_HEAD_SIZE_BUCKETS if size >= widest_head(operands))
-    tiles = ceil_div(keys, _FP8_TILE_KEYS) + _packed_sequences(operands)
+    tiles = ceil_div(keys, _FP8_TILE_KEYS) + packed_sequences(operands)
     tile, label, summaries = 2 * _FP8_TILE_KEYS * channels // 4, 32, 4 * channels
-    means_and_scales = max_dim(_packed_sequences(operands), 1) * 3 * channels
+    means_and_scales = max_dim(packed_sequences(operands), 1) * 3 * channels
     per_head = tiles * (tile + label + summaries) + means_and_scales
     return batch * key_heads * per_head + 3 * _ALIGNMENT
 
 
-def _packed_sequences(operands: Arrays) -> int:
+def packed_sequences(operands: Arrays) -> int:
     return operands["query_offsets"].shape[1] + 1 if "query_offsets" in operands else 0
 
 
-def _hopper_sums(operands: Arrays, options: Options) -> int:
-    """Of one entry of the batch: whole tiles of statistics and of dQ, and then dK and dV."""
+def _padding(operands: Arrays, group_rows: int) -> Any:
+    """The most rows that RowGroups add to one entry of the batch."""
+    return max_dim(packed_sequences(operands), 1) * (group_rows - 1)
+
+
+def _gradient_sums(operands: Arrays, options: Options) -> int:
+    """Of one entry of the batch in 16 bits: the statistics, dQ, and then dK and dV."""
     _, queries, heads, head_size = operands["query"].shape
     _, keys, key_heads, value_head_size = operands["value"].shape
     bucket = next(size for size in HEAD_SIZE_BUCKETS if size >= widest_head(operands))
     has_features = bool(_FEATURES & operands.keys()) or options.soft_cap is not None
-    tile = 64 if bucket > 64 else 96 if has_features else 128
-    rows = (ceil_div(queries, tile) + _packed_sequences(operands)) * tile
     per_query = _STATISTICS_PER_QUERY + has_features  # and a word for dropout
+    statistics = heads * (queries + _padding(operands, _HOPPER_STATISTICS_ROWS)) * per_query
     if options.reproducible:
-        return heads * rows * per_query
+        return statistics
+    # Where the portable kernel's padding would be large, that family takes its two kernels, which
+    # need no sums.
+    portable = min_dim(_padding(operands, _PORTABLE_SUM_ROWS), queries // 8 + 1024)
+    rows = queries + room_for_either(portable, _padding(operands, _HOPPER_SUM_ROWS))
     # A group of heads may be split between blocks.
     split = keys * key_heads * (head_size + value_head_size) if heads != key_heads else 0
-    return heads * rows * (bucket + per_query) + split
+    return statistics + heads * rows * bucket + split
 
 
 def _tables(operands: Arrays, held: str, streamed: str) -> int:
@@ -209,11 +217,13 @@ def _tables(operands: Arrays, held: str, streamed: str) -> int:
     has_short_rows = widest_head(operands) * operands["query"].dtype.itemsize <= 256
     held_tile, streamed_tile = (64, 32) if has_short_rows else (32, 16)
     batch = operands["query"].shape[0]
-    slots = ceil_div(operands[held].shape[1], held_tile) + 1 + _packed_sequences(operands)
+    slots = ceil_div(operands[held].shape[1], held_tile) + 1 + packed_sequences(operands)
     tiles = ceil_div(operands[streamed].shape[1], streamed_tile)
 
     place, count, map_word, summary = 2, 1, 2, 4
     per_slot = place + (count + map_word * ceil_div(tiles, 32) if has_pattern else 0)
     heads = operands["mask"].shape[1] if "mask" in operands else 1
-    summaries = summary * (slots + tiles) if "query_segments" in operands else 0
-    return batch * (heads * slots * per_slot + summaries) + 4 * _ALIGNMENT
+    summaries = (
+        summary * (slots + tiles + ceil_div(tiles, 32)) if "query_segments" in operands else 0
+    )
+    return batch * (heads * slots * per_slot + summaries) + 5 * _ALIGNMENT

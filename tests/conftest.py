@@ -66,4 +66,5 @@ def _compilation_cache(tmp_path_factory):
     """All back ends are judged against the same baselines, and the simulator clears caches."""
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_remove_custom_partitioning_ptr_from_cache_key", True)
     compilation_cache.reset_cache()

@@ -3,9 +3,11 @@
 
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/element.h"
 #include "core/portability.h"
+#include "core/problem.h"
 #include "core/score_operands.h"
 #include "core/softmax.h"
 
@@ -32,6 +34,42 @@ struct BiasGradient {
   Broadcast shape;
 };
 
+// Over a row's keys, where a soft cap multiplies dS by the slope 1 - tanh^2.
+struct alignas(8) CapSums {
+  float lost;   // what that took from dS
+  float slope;  // the slope's mean, by the row's weights
+};
+
+// The arrays of centring.h. A program that was exported without them has its dQ uncorrected.
+struct Centring {
+  static constexpr int32_t kNone = -1;
+
+  float* row_sums;           // of the log-sum-exp's shape
+  CapSums* cap_sums;         // likewise, with a soft cap only
+  void* centres;             // (batch, count, key heads, head size) elements
+  int32_t* centre_of_query;  // (batch, key heads, queries): an index below `count`, or kNone
+  int count;
+  bool is_part;  // the keys are only some of those that gave the output
+
+  JAX_ATTN_INLINE explicit operator bool() const { return row_sums != nullptr; }
+
+  JAX_ATTN_INLINE Layout layout(const Problem& problem) const {
+    return {problem.batch, count, problem.key_heads, problem.head_size};
+  }
+
+  template <class Element>
+  JAX_ATTN_INLINE Element* at(const Problem& problem, int batch, int index, int key_head) const {
+    return static_cast<Element*>(centres) + layout(problem).offset(batch, index, key_head);
+  }
+
+  // Where a sequence begins in `centre_of_query`.
+  JAX_ATTN_INLINE static int64_t first_query(const Problem& problem, const Sequence& sequence,
+                                             int key_head) {
+    return (int64_t{sequence.batch} * problem.key_heads + key_head) * problem.queries +
+           sequence.queries.begin;
+  }
+};
+
 struct BackwardBuffers {
   const void* query;
   const void* key;
@@ -46,6 +84,37 @@ struct BackwardBuffers {
   void* d_value;
   float* delta;  // null unless wanted, for the gradient of the sinks
   BiasGradient d_bias;
+  Centring centring;
+
+  // These have one entry for each of the batch, or are null.
+
+  // A power of two that brings dS into the range of float16. Delta and the row sums have it too.
+  const float* gains;
+
+  // With a traced scale, what the caller wants in its place in dQ. That is the scale itself, unless
+  // it is so small that the scale's own gradient could not be derived from the result.
+  const float* query_gradient_scales;
+
+  JAX_ATTN_INLINE float gain(int batch) const { return gains ? gains[batch] : 1.0f; }
+
+  // The same as a constant, for the main loops of the types that never have one.
+  template <class Element>
+  JAX_ATTN_INLINE float gain_in(int batch) const {
+    return std::is_same_v<Element, Float16> ? gain(batch) : 1.0f;
+  }
+
+  // Exact, for a power of two.
+  JAX_ATTN_INLINE static float inverse_of(float gain) {
+    constexpr uint32_t kTwiceOne = 0x7f000000;
+    return __builtin_bit_cast(float, kTwiceOne - __builtin_bit_cast(uint32_t, gain));
+  }
+
+  // What turns the sum of dS K into `d_query`. A traced scale that comes without
+  // `query_gradient_scales` is left to the caller.
+  JAX_ATTN_INLINE float query_gradient_factor(const Problem& problem, int batch) const {
+    const float fixed = problem.scales ? 1.0f : problem.static_scale;
+    return (query_gradient_scales ? query_gradient_scales[batch] : fixed) * inverse_of(gain(batch));
+  }
 };
 
 // What the softmax's gradient needs of one query.
@@ -58,18 +127,21 @@ struct RowStatistics {
 
   JAX_ATTN_INLINE static float bias_reference(float lse) { return greater(lse, -FLT_MAX); }
 
-  // Where the log-sum-exp is -inf its cotangent may well be NaN, and must not spread.
+  JAX_ATTN_INLINE bool is_empty() const { return normaliser == kInfinity; }
+
+  // Where the log-sum-exp is infinite, no key has weight. Its cotangent may well be NaN there, and
+  // must not spread.
   JAX_ATTN_INLINE static RowStatistics before_dot(const BackwardBuffers& buffers, int64_t row) {
     const float lse = buffers.lse[row];
     const float remainder = buffers.lse_remainder ? buffers.lse_remainder[row] : lse;
     const float d_lse = buffers.d_lse ? buffers.d_lse[row] : 0.0f;
-    if (lse == -kInfinity) return {};
+    if (fabsf(lse) == kInfinity) return {};
     return {remainder * kLog2E, -d_lse};
   }
 
   // Completes `delta` with the row's sum of out * d_out.
-  JAX_ATTN_INLINE RowStatistics with_dot(float dot) const {
-    return {normaliser, normaliser == kInfinity ? 0.0f : delta + dot};
+  JAX_ATTN_INLINE RowStatistics with_dot(float dot, float gain) const {
+    return {normaliser, is_empty() ? 0.0f : (delta + dot) * gain};
   }
 };
 

@@ -135,10 +135,6 @@ struct Problem {
 
   JAX_ATTN_INLINE float soft_cap_slope(float scale) const { return scale * inverse_soft_cap; }
 
-  // With a traced scale, `d_query` is the gradient of scale * query. The caller derives both the
-  // query's and the scale's gradient from it, which it could not do after a product with zero.
-  JAX_ATTN_INLINE float query_gradient_scale() const { return scales ? 1.0f : static_scale; }
-
   // What the host knows of every sequence, for planning.
   JAX_ATTN_INLINE Visibility static_visibility() const {
     return bounded(queries, keys, static_lower, static_upper);

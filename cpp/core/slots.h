@@ -69,4 +69,36 @@ struct TileSlots {
   }
 };
 
+// Numbers small groups of rows, for scratch data that is kept in the order of a kernel's tiles.
+//
+// Like tiles, groups are laid from the end of a sequence's live rows. A sequence is padded to whole
+// groups and not to whole tiles, so that many short or empty ones cost next to nothing. The groups
+// of a ragged tile that lie before its sequence do not exist, and must not be touched.
+template <int kRowsT>
+struct RowGroups {
+  static constexpr int kRows = kRowsT;
+
+  int per_plane;  // of one head of one entry
+
+  JAX_ATTN_INLINE static int64_t in_plane(const Problem& problem, Side side) {
+    return (problem.length(side) + int64_t{problem.sequences_per_entry()} * (kRows - 1)) / kRows;
+  }
+
+  // Of the sequence that begins at this position, and is the entry's `index`-th.
+  JAX_ATTN_INLINE int first_of(int plane, int begin, int index) const {
+    return plane * per_plane + static_cast<int>((begin + uint64_t(index) * (kRows - 1)) / kRows);
+  }
+
+  JAX_ATTN_INLINE int first_of_queries(const Problem& problem, const Sequence& sequence, int index,
+                                       int head) const {
+    return first_of(sequence.batch * problem.query_heads + head, sequence.queries.begin, index);
+  }
+
+  // Counted from the sequence's first: the group that begins at this row. It may be negative.
+  JAX_ATTN_INLINE static int from(int row) {
+    static_assert((kRows & (kRows - 1)) == 0, "a power of two");
+    return ((row + kRows - 1) & -kRows) / kRows;
+  }
+};
+
 }  // namespace jax_attn

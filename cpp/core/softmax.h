@@ -33,7 +33,7 @@ struct alignas(8) LogSum {
   JAX_ATTN_INLINE float total() const { return reference + log_of_sum; }
 
   JAX_ATTN_INLINE float remainder() const {
-    return total() == -kInfinity ? 0.0f : (reference - total()) + log_of_sum;
+    return fabsf(total()) == kInfinity ? 0.0f : (reference - total()) + log_of_sum;
   }
 
   // Adds one more logit, and returns the share of the weight that is left to the earlier ones.

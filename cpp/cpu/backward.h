@@ -18,10 +18,9 @@ class BackwardTile {
         sequence_(task.sequence),
         first_head_(task.key_head * problem_.group_size()),
         visibility_(sequence_.with_rows(Side::kKeys)),
-        scale_(problem_.scale(sequence_.batch)),
         keys_(keys.intersect({0, sequence_.keys.size()})),
         live_(keys_.intersect(visibility_.live_rows())),
-        seen_(visibility_.seen_by_any(live_)),
+        seen_(call.queries.seen_by(problem_, sequence_, live_)),
         key_rows_(live_.size(), problem_.head_size),
         key_(live_.size(), problem_.head_size),
         value_(live_.size(), problem_.value_head_size),
@@ -30,7 +29,8 @@ class BackwardTile {
         query_(lesser(seen_.size(), kStreamTile), problem_.head_size),
         d_out_(lesser(seen_.size(), kStreamTile), problem_.value_head_size),
         weights_(lesser(seen_.size(), kStreamTile), kStripSize),
-        d_scores_(lesser(seen_.size(), kStreamTile), kStripSize) {}
+        d_scores_(lesser(seen_.size(), kStreamTile), kStripSize),
+        slopes_(problem_.soft_cap != 0.0f ? lesser(seen_.size(), kStreamTile) : 0, kStripSize) {}
 
   void run(float* query_gradient) {
     const BackwardBuffers& buffers = call_.buffers;
@@ -44,7 +44,8 @@ class BackwardTile {
       sweep_queries(first_head_ + member,
                     {query_gradient + member * stride * sequence_.queries.size(), stride});
     }
-    store_gradient(heads.like_key_gradient(buffers.d_key), d_key_, scale_);
+    store_gradient(heads.like_key_gradient(buffers.d_key), d_key_,
+                   problem_.scale(sequence_.batch) / buffers.gain(sequence_.batch));
     store_gradient(heads.like_value_gradient(buffers.d_value), d_value_, problem_.dropout.gain);
   }
 
@@ -65,20 +66,23 @@ class BackwardTile {
           heads.like_out(call_.buffers.d_out).read(queries, d_out_);
           is_loaded = true;
         }
-        step(index, block, head, block.streamed().begin - queries.begin, d_query);
+        step(index, block, block.streamed().begin - queries.begin, d_query);
       });
     }
   }
 
-  void step(int index, const ScoreBlock& block, int head, int skipped_queries, View d_query) {
+  void step(int index, const ScoreBlock& block, int skipped_queries, View d_query) {
     const View query = query_.from(skipped_queries), d_out = d_out_.from(skipped_queries);
     const int rows = block.streamed().size(), keys = block.strip().size();
     const int head_size = problem_.head_size, value_size = problem_.value_head_size;
 
     multiply<Into::kOverwrite>(weights_, query, key_[index], {rows, keys, head_size});
     multiply<Into::kOverwrite>(d_scores_, d_out, value_[index], {rows, keys, value_size});
-    differentiate_softmax(call_, block, problem_.row_offset(sequence_, head), scale_,
-                          GradientOf::kScaledScores, weights_, d_scores_);
+    const View slopes = problem_.soft_cap != 0.0f ? View(slopes_) : View{};
+    differentiate_softmax(call_, block, weights_, d_scores_, slopes);
+    apply_slopes_and_sum_rows(block, weights_, d_scores_, slopes,
+                              d_query.from(block.streamed().begin, row_sums_column(problem_)));
+    if (problem_.dropout) block.drop(weights_);
 
     multiply<Into::kAccumulate>(d_value_[index], d_out.transposed(), weights_,
                                 {value_size, keys, rows});
@@ -103,7 +107,6 @@ class BackwardTile {
   const Sequence& sequence_;
   const int first_head_;
   const Visibility visibility_;  // transposed: its rows are keys
-  const float scale_;
   const Interval keys_;
   const Interval live_;
   const Interval seen_;
@@ -117,6 +120,7 @@ class BackwardTile {
   Matrix d_out_;
   Matrix weights_;
   Matrix d_scores_;
+  Matrix slopes_;
 };
 
 }  // namespace

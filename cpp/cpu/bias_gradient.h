@@ -55,12 +55,12 @@ class BiasGradientSum {
                                {queries.size(), keys.size(), problem_.head_size});
     multiply<Into::kOverwrite>(d_scores_, d_out_, value_,
                                {queries.size(), keys.size(), problem_.value_head_size});
-    differentiate_softmax(call_, block, problem_.row_offset(sequence, corner.head),
-                          problem_.scale(corner.batch), GradientOf::kBias, scores_, d_scores_);
+    differentiate_softmax(call_, block, scores_, d_scores_);
 
     const View sums = sums_.from(queries.begin - corner.query);
+    const float factor = 1.0f / call_.buffers.gain(corner.batch);
     for (int row = 0; row < queries.size(); ++row) {
-      for (int i = 0; i < keys.size(); ++i) sums.at(row, 0)[i] += d_scores_.at(row, 0)[i];
+      for (int i = 0; i < keys.size(); ++i) sums.at(row, 0)[i] += d_scores_.at(row, 0)[i] * factor;
     }
   }
 

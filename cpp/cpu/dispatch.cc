@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "core/bias_gradient.h"
+#include "core/key_sample.h"
 #include "core/schedule.h"
 #include "cpu/kernels.h"
 
@@ -58,6 +59,31 @@ class QueryGradientParts {
  private:
   std::vector<std::vector<float>> parts_;
   std::atomic<int> unfinished_;
+};
+
+// A SegmentIndex with its storage.
+class IndexedSegments {
+ public:
+  IndexedSegments(const Problem& problem, Side side) : index_{side} {
+    for (int level = 0; problem.query_segments && level < SegmentIndex::kLevels; ++level) {
+      const int size = SegmentIndex::kBlockSizes[level];
+      for (int batch = 0; batch < problem.batch; ++batch) {
+        const int32_t* const ids = problem.segments(problem.sequence(batch), side);
+        for (int block = 0; block < index_.blocks(problem, level); ++block) {
+          const Interval own =
+              Interval::of_size(block * size, size).intersect({0, problem.length(side)});
+          levels_[level].push_back(SegmentSummary::over(ids, own));
+        }
+      }
+      index_.levels[level] = levels_[level].data();
+    }
+  }
+
+  const SegmentIndex& index() const { return index_; }
+
+ private:
+  SegmentIndex index_;
+  std::vector<SegmentSummary> levels_[SegmentIndex::kLevels];
 };
 
 // Calls `body(tile, head)` for every tile of queries, those that see most first.
@@ -142,7 +168,7 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
     const auto& [task, gradient] = tasks[index];
     kernels.backward(call, task,
                      gradient->start(task.part, query_gradient_floats(problem, task.sequence)));
-    const std::vector<float> total = gradient->finish_one();
+    std::vector<float> total = gradient->finish_one();
     if (!total.empty()) kernels.store_query_gradient(call, task, total.data());
   });
 }
@@ -152,8 +178,9 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
   if (suits_decoding(problem)) return decode(kernels, problem, buffers, pool);
+  const IndexedSegments keys(problem, Side::kKeys);
   for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
-    kernels.forward(problem, buffers, tile, head);
+    kernels.forward(problem, buffers, keys.index(), tile, head);
   });
 }
 
@@ -161,10 +188,15 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, const Thre
   const Kernels& kernels = *kernels_in_use();
   std::vector<RowStatistics> statistics(int64_t{problem.batch} * problem.query_heads *
                                         problem.queries);
-  const BackwardCall call{problem, buffers, statistics.data()};
+  const IndexedSegments queries(problem, Side::kQueries);
+  const BackwardCall call{problem, buffers, statistics.data(), queries.index()};
   for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
     kernels.gather_statistics(call, tile, head);
   });
+  if (buffers.centring) {
+    parallel_for(pool, CentreTile::count(problem),
+                 [&](int64_t tile) { kernels.find_centres(call, tile); });
+  }
   compute_gradients(kernels, call, pool);
   if (!buffers.d_bias.data) return;
   parallel_for(pool, BiasGradientTile::count(buffers.d_bias),

@@ -5,6 +5,7 @@
 #include "core/slots.h"
 #include "core/softmax.h"
 #include "cpu/score_block.h"
+#include "cpu/segment_index.h"
 #include "cpu/strips.h"
 
 namespace jax_attn::cpu {
@@ -13,7 +14,8 @@ namespace {
 template <class Element>
 class ForwardTile {
  public:
-  ForwardTile(const Problem& problem, const ForwardBuffers& buffers, const HeldTile& tile, int head)
+  ForwardTile(const Problem& problem, const ForwardBuffers& buffers, const SegmentIndex& keys,
+              const HeldTile& tile, int head)
       : problem_(problem),
         buffers_(buffers),
         sequence_(tile.sequence),
@@ -21,7 +23,7 @@ class ForwardTile {
         scale_(problem.scale(sequence_.batch)),
         queries_(tile.rows.intersect({0, sequence_.queries.size()})),
         live_(queries_.intersect(sequence_.visibility.live_rows())),
-        seen_(sequence_.visibility.seen_by_any(live_)),
+        seen_(keys.seen_by(problem, sequence_, live_)),
         query_(live_.size(), problem.head_size),
         out_(live_.size(), problem.value_head_size),
         key_(lesser(seen_.size(), kStreamTile), problem.head_size),

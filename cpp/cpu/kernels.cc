@@ -5,20 +5,27 @@
 #include "cpu/bias_gradient.h"
 #include "cpu/decoding.h"
 #include "cpu/forward.h"
+#include "cpu/key_centres.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-void forward(const Problem& problem, const ForwardBuffers& buffers, const HeldTile& tile,
-             int head) {
+void forward(const Problem& problem, const ForwardBuffers& buffers, const SegmentIndex& keys,
+             const HeldTile& tile, int head) {
   with_element(problem.element_type, [&]<class Element>(Element) {
-    ForwardTile<Element>(problem, buffers, tile, head).run();
+    ForwardTile<Element>(problem, buffers, keys, tile, head).run();
   });
 }
 
 void statistics(const BackwardCall& call, const HeldTile& tile, int head) {
   with_element(call.problem.element_type,
                [&]<class Element>(Element) { gather_statistics<Element>(call, tile, head); });
+}
+
+void centres(const BackwardCall& call, int tile) {
+  with_element(call.problem.element_type, [&]<class Element>(Element) {
+    find_centres<Element>(call.problem, call.buffers, tile);
+  });
 }
 
 void backward(const BackwardCall& call, const BackwardTask& task, float* query_gradient) {
@@ -31,16 +38,20 @@ void backward(const BackwardCall& call, const BackwardTask& task, float* query_g
 }
 
 void store_query_gradient(const BackwardCall& call, const BackwardTask& task,
-                          const float* query_gradient) {
+                          float* query_gradient) {
   const Problem& problem = call.problem;
   with_element(problem.element_type, [&]<class Element>(Element) {
-    View row{const_cast<float*>(query_gradient), query_gradient_stride(problem)};
+    View row{query_gradient, query_gradient_stride(problem)};
+    const float factor = call.buffers.query_gradient_factor(problem, task.sequence.batch);
     for (int member = 0; member < problem.group_size(); ++member) {
-      const SequenceHeads<Element> heads{problem, task.sequence,
-                                         task.key_head * problem.group_size() + member};
-      const Head<Element> target = heads.like_query(call.buffers.d_query);
+      const int head = task.key_head * problem.group_size() + member;
+      const Head<Element> target =
+          SequenceHeads<Element>{problem, task.sequence, head}.like_query(call.buffers.d_query);
       for (int query = 0; query < task.sequence.queries.size(); ++query, row = row.from(1)) {
-        target.write(query, row, problem.query_gradient_scale());
+        if (call.buffers.centring)
+          subtract_centre<Element>(problem, {problem, call.buffers, task.sequence, head, query},
+                                   row);
+        target.write(query, row, factor);
       }
     }
   });
@@ -63,9 +74,10 @@ void merge(const DecodingCall& call, int job) {
 
 }  // namespace
 
-#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                    \
-  const Kernels name##_kernels {                                                             \
-    #name, forward, statistics, backward, store_query_gradient, bias_gradient, decode, merge \
+#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                       \
+  const Kernels name##_kernels {                                                                \
+    #name, forward, statistics, centres, backward, store_query_gradient, bias_gradient, decode, \
+        merge                                                                                   \
   }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);

@@ -4,10 +4,12 @@
 #include <cstdint>
 
 #include "core/buffers.h"
+#include "core/centring.h"
 #include "core/key_split.h"
 #include "core/problem.h"
 #include "core/slots.h"
 #include "cpu/config.h"
+#include "cpu/segment_index.h"
 
 namespace jax_attn::cpu {
 
@@ -22,6 +24,7 @@ struct BackwardCall {
   const Problem& problem;
   const BackwardBuffers& buffers;
   RowStatistics* statistics;  // of the log-sum-exp's shape
+  SegmentIndex queries;
 };
 
 // Every `parts`-th tile of keys of one key head, from tile `part`.
@@ -32,9 +35,16 @@ struct BackwardTask {
   int parts;
 };
 
-// A task's share of dQ is (group, the sequence's queries, padded head size) floats.
-JAX_ATTN_INLINE int query_gradient_stride(const Problem& problem) {
+// A task's share of dQ is (group, the sequence's queries, stride) floats. A row has the head size
+// padded to whole vectors, and then its RowSums.
+enum RowSum { kDScores, kLost, kSlope };
+
+JAX_ATTN_INLINE int row_sums_column(const Problem& problem) {
   return round_up(problem.head_size, kRowAlignment);
+}
+
+JAX_ATTN_INLINE int query_gradient_stride(const Problem& problem) {
+  return row_sums_column(problem) + kRowAlignment;
 }
 
 JAX_ATTN_INLINE int64_t query_gradient_floats(const Problem& problem, const Sequence& sequence) {
@@ -45,15 +55,18 @@ struct Kernels {
   const char* instruction_set;
 
   // These two take one tile of queries of one head.
-  void (*forward)(const Problem&, const ForwardBuffers&, const HeldTile&, int head);
+  void (*forward)(const Problem&, const ForwardBuffers&, const SegmentIndex& keys, const HeldTile&,
+                  int head);
   void (*gather_statistics)(const BackwardCall&, const HeldTile&, int head);
+
+  // Takes one CentreTile.
+  void (*find_centres)(const BackwardCall&, int tile);
 
   // Writes dK and dV for the task's keys, and adds to `query_gradient`.
   void (*backward)(const BackwardCall&, const BackwardTask&, float* query_gradient);
 
-  // Scales, rounds and writes the sum of every part's `query_gradient`.
-  void (*store_query_gradient)(const BackwardCall&, const BackwardTask&,
-                               const float* query_gradient);
+  // Corrects, scales, rounds and writes the sum of every part's `query_gradient`.
+  void (*store_query_gradient)(const BackwardCall&, const BackwardTask&, float* query_gradient);
 
   // Writes one BiasGradientTile.
   void (*bias_gradient)(const BackwardCall&, int tile);

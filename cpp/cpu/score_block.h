@@ -23,6 +23,8 @@ class ScoreBlock {
         pattern_(find_pattern()) {}
 
   bool is_empty() const { return !pattern_.shown; }
+  const Sequence& sequence() const { return sequence_; }
+  int head() const { return head_; }
   Interval strip() const { return strip_; }
   Interval streamed() const { return streamed_; }
 

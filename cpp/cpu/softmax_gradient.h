@@ -26,47 +26,71 @@ void gather_statistics(const BackwardCall& call, const HeldTile& tile, int head)
       for (int lane = 0; lane < kLanes; ++lane) dot += sums[lane];
     }
     const int64_t row = problem.row_offset(tile.sequence, head) + query;
-    call.statistics[row] = RowStatistics::before_dot(call.buffers, row).with_dot(dot);
+    call.statistics[row] = RowStatistics::before_dot(call.buffers, row)
+                               .with_dot(dot, call.buffers.gain(tile.sequence.batch));
+    CentredRow(problem, call.buffers, tile.sequence, head, query).start_sums(call.statistics[row]);
     if (call.buffers.delta) call.buffers.delta[row] = call.statistics[row].delta;
   }
 }
 
-// Turns the scores into P, less what dropout removed and without its gain, and dP into dS.
-// `first_row` is the row of the log-sum-exp that belongs to the sequence's first query.
-void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, int64_t first_row,
-                           float scale, GradientOf of, View scores, View d_weights) {
+// Turns the scores into P, and dP into the gradient of the logits. `slopes`, if given, gets a soft
+// cap's 1 - tanh^2.
+void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, View scores,
+                           View d_weights, View slopes = {}) {
   const Problem& problem = call.problem;
-  const float slope = problem.soft_cap_slope(scale), gain = problem.dropout.gain;
-  const auto for_each_pair = [&](auto visit) {
-    for (int i = 0; i < block.streamed().size(); ++i) {
-      const int64_t row = first_row + block.streamed().begin + i;
-      const RowStatistics statistics = call.statistics[row];
-      const float reference =
-          problem.bias ? RowStatistics::bias_reference(call.buffers.lse[row]) : 0.0f;
-      for (int key = 0; key < block.strip().size(); key += kLanes) {
-        visit(scores.at(i, key), d_weights.at(i, key), statistics, reference);
-      }
-    }
-  };
+  const Sequence& sequence = block.sequence();
+  const float scale = problem.scale(sequence.batch), slope = problem.soft_cap_slope(scale);
+  const float gain = problem.dropout.gain * call.buffers.gain(sequence.batch);
+  const int rows = block.streamed().size(), keys = block.strip().size();
 
   if (problem.dropout) block.drop(d_weights);
   if (problem.soft_cap != 0.0f) block.cap(scores, slope);
-  const float tanh_slope = of == GradientOf::kScaledScores ? slope : 0.0f;
-  for_each_pair([=](float* score, float* d_weight, RowStatistics statistics, float) {
-    const Floats tanh = load(score) * tanh_slope;
-    store(d_weight, (load(d_weight) * gain - statistics.delta) * (1.0f - tanh * tanh));
-  });
+  for (int i = 0; slopes.data && i < rows; ++i) {
+    for (int key = 0; key < keys; key += kLanes) {
+      const Floats tanh = load(scores.at(i, key)) * slope;
+      store(slopes.at(i, key), 1.0f - tanh * tanh);
+    }
+  }
 
   if (problem.bias) block.add_bias(scores, scale);
   const float factor = (problem.bias ? 1.0f : scale) * kLog2E;
-  for_each_pair([=](float* score, float* d_weight, RowStatistics statistics, float reference) {
-    const Floats weight = exp2((load(score) - reference) * factor - statistics.normaliser);
-    store(score, weight);
-    store(d_weight, weight * load(d_weight));
-  });
+  for (int i = 0; i < rows; ++i) {
+    const int64_t row = problem.row_offset(sequence, block.head()) + block.streamed().begin + i;
+    const RowStatistics statistics = call.statistics[row];
+    const float reference =
+        problem.bias ? RowStatistics::bias_reference(call.buffers.lse[row]) : 0.0f;
+    for (int key = 0; key < keys; key += kLanes) {
+      const Floats weight =
+          exp2((load(scores.at(i, key)) - reference) * factor - statistics.normaliser);
+      store(scores.at(i, key), weight);
+      store(d_weights.at(i, key), weight * (load(d_weights.at(i, key)) * gain - statistics.delta));
+    }
+  }
   block.hide(scores, 0.0f);
   block.hide(d_weights, 0.0f);
-  if (problem.dropout) block.drop(scores);
+}
+
+// Turns that gradient into dS, and adds each row's RowSums to `sums`.
+void apply_slopes_and_sum_rows(const ScoreBlock& block, View weights, View d_logits, View slopes,
+                               View sums) {
+  const int keys = block.strip().size();
+  for (int i = 0; i < block.streamed().size(); ++i) {
+    Floats total{}, lost{}, mean_slope{};
+    for (int key = 0; key < keys; key += kLanes) {
+      const auto exists = lane_indices() + key < keys;
+      Floats d_score = exists ? load(d_logits.at(i, key)) : Floats{};
+      if (slopes.data) {
+        const Floats slope = exists ? load(slopes.at(i, key)) : Floats{};
+        lost += d_score * (1.0f - slope);
+        mean_slope += exists ? load(weights.at(i, key)) * slope : Floats{};
+        store(d_logits.at(i, key), d_score *= slope);
+      }
+      total += d_score;
+    }
+    *sums.at(i, kDScores) += sum_of_lanes(total);
+    if (slopes.data)
+      *sums.at(i, kLost) += sum_of_lanes(lost), *sums.at(i, kSlope) += sum_of_lanes(mean_slope);
+  }
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "cuda/decoding/attention.h"
 #include "cuda/fp8/limits.h"
+#include "cuda/passes/key_centres.h"
 #include "cuda/sm100/attention.h"
 #include "cuda/sm120/attention.h"
 #include "cuda/sm80/attention.h"
@@ -162,6 +163,7 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, int family
       !on_hopper || problem.reproducible || buffers.d_bias.data
           ? StatisticsArrays::take(problem, buffers, context.workspace)
           : StatisticsArrays{.delta = buffers.delta};
+  find_key_centres(problem, buffers, context.stream);
   if (!on_hopper) {
     gather_statistics(problem, buffers, statistics, context.stream);
     if (problem.reproducible ||

@@ -15,6 +15,12 @@ int attribute(cudaDeviceAttr which, int ordinal) {
   return value;
 }
 
+int current_device() {
+  int ordinal = 0;
+  check(cudaGetDevice(&ordinal), "querying the device");
+  return ordinal;
+}
+
 // Looked up at run time, so that the module loads on a machine without the driver's library.
 decltype(&cuTensorMapEncodeTiled) find_tensor_map_encoder() {
   constexpr unsigned kFirstVersionWithTma = 12000;
@@ -45,7 +51,22 @@ Device Device::describe(int ordinal) {
           .block_shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal)};
 }
 
+int block_shared_bytes() {
+  return attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device());
+}
+
 namespace {
+
+// On Blackwell, the driver can set a bit that is wrong for an array under 128 KiB whose map
+// overlaps itself, as that of packed sequences does, and loads then fault now and again. NVIDIA's
+// cure is to clear it.
+void mend_for_small_array(CUtensorMap& map, int64_t array_bytes) {
+  constexpr int64_t kLargeArrayBytes = 128 * 1024;
+  constexpr uint64_t kLargeArrayBit = uint64_t{1} << 21;  // of the second word
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, current_device());
+  if (array_bytes < kLargeArrayBytes && 10 <= major && major <= 12)
+    map.opaque[1] &= ~kLargeArrayBit;
+}
 
 CUtensorMap encode_map(const void* data, Layout layout, int rows, bool packed,
                        CUtensorMapSwizzle swizzle) {
@@ -74,6 +95,7 @@ CUtensorMap encode_map(const void* data, Layout layout, int rows, bool packed,
                              std::to_string(status) +
                              "; TMA needs every head to start on a 16-byte boundary");
   }
+  mend_for_small_array(map, layout.size() * kElementBytes);
   return map;
 }
 

@@ -41,6 +41,10 @@ CUtensorMap make_plain_tensor_map(const void* data, int batch, int length, int r
 
 void fill_with_zeros(void* data, int64_t bytes, cudaStream_t stream);
 
+// What a block may have without asking, and the most that it may ask for on the current device.
+inline constexpr int kDefaultSharedBytes = 48 * 1024;
+int block_shared_bytes();
+
 struct Grid {
   int blocks;
   int threads;
@@ -60,9 +64,13 @@ bool was_compiled_for_hopper_or_later(void (*kernel)(Params)) {
 template <class Params>
 void launch(const char* name, void (*kernel)(Params), Grid grid, cudaStream_t stream,
             const Params& params) {
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
-      name);
+  // The limit belongs to the kernel, and another thread may be about to launch that with more. So
+  // it only ever gets the one value that suits every launch.
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               block_shared_bytes()),
+          name);
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(grid.blocks);
   config.blockDim = dim3(grid.threads);

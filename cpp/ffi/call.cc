@@ -2,6 +2,7 @@
 
 #include "core/bias_gradient.h"
 #include "core/decoding.h"
+#include "core/key_sample.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
@@ -30,7 +31,7 @@ class Decoder : public Reader {
 
   void read_per_entry_operands() {
     const int batch = problem.batch;
-    problem.scales = optional<float>(kScales, "scales", DataType::F32, {batch});
+    problem.scales = per_entry(kScales, "scales");
     problem.query_lengths = integers(kQueryLengths, "query_lengths", {batch});
     problem.key_lengths = integers(kKeyLengths, "key_lengths", {batch});
     problem.bands = integers(kBands, "bands", {batch, 2});
@@ -81,6 +82,32 @@ class Decoder : public Reader {
       reject("the gradient of the bias has too many tiles for one call; split the batch");
     }
     return target;
+  }
+
+  Centring centring() {
+    Centring own{};
+    own.row_sums = per_row(result("row_sums"));
+    const NamedBuffer centres = result("centres");
+    own.count = centres.sizes<4>()[1];
+    if (own.count != problem.queries &&
+        (CentreTile::is_patterned(problem) || own.count < CentreTile::slots(problem).count())) {
+      centres.reject_shape("room for a centre for each query or, without a pattern, for each tile");
+    }
+    own.centres = array(centres, own.layout(problem));
+    own.centre_of_query =
+        result("centre_of_query")
+            .data<int32_t>(DataType::S32, {problem.batch, problem.key_heads, problem.queries});
+    if (problem.soft_cap != 0.0f) {
+      own.cap_sums = result("cap_sums")
+                         .data<CapSums>(DataType::F32,
+                                        {problem.batch, problem.query_heads, problem.queries, 2});
+    }
+    own.is_part = attribute<bool>("is_part", false);
+    return own;
+  }
+
+  const float* per_entry(OptionalOperand which, const char* name) {
+    return optional<float>(which, name, DataType::F32, {problem.batch});
   }
 
   template <class Buffers>
@@ -255,12 +282,17 @@ Decoded<BackwardBuffers> decode_backward(const Call& raw) {
   call.read_per_token_operands();
   if (call.has(kLseRemainder)) buffers.lse_remainder = call.per_row(call.operand("lse_remainder"));
   if (!problem.bias != !buffers.lse_remainder) reject("bias and lse_remainder must come together");
+  buffers.gains = call.per_entry(kGains, "gains");
+  if (buffers.gains && problem.element_type != ElementType::kFloat16)
+    reject("only float16 has gains");
+  buffers.query_gradient_scales = call.per_entry(kQueryGradientScales, "query_gradient_scales");
 
   buffers.d_query = call.array(call.result("d_query"), problem.query_layout());
   buffers.d_key = call.array(call.result("d_key"), problem.key_layout());
   buffers.d_value = call.array(call.result("d_value"), problem.value_layout());
   if (call.has(kDelta)) buffers.delta = call.per_row(call.result("delta"));
   if (call.has(kBiasGradient)) buffers.d_bias = call.bias_gradient();
+  if (call.has(kCentring)) buffers.centring = call.centring();
   return call.with(buffers);
 }
 

@@ -6,7 +6,7 @@
 //   forward   query, key, value, optional...                    -> out, lse, optional...
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
 //
-// With a bias, `lse_remainder` is the forward's third result and the backward's last operand. GPU
+// With a bias, `lse_remainder` is the forward's third result and an operand of the backward. GPU
 // targets have a workspace as their last result. Key and value may have a smaller batch than
 // the query and their own gradients; see Problem. With a page table, which only the forward target
 // takes, they are (pages, page size, heads, head size), perhaps with that batch in front.
@@ -14,7 +14,8 @@
 //   required attributes  optional_operands u32, scale f32, lower i32, upper i32
 //   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,
 //                        dropout_gain f32, reproducible bool, full_precision bool, family i32,
-//                        key_sharers i32, fp8 bool, rescale_always bool, rounding i32
+//                        key_sharers i32, fp8 bool, rescale_always bool, rounding i32,
+//                        is_part bool
 #pragma once
 
 #include <cstdint>
@@ -49,12 +50,15 @@ enum OptionalOperand : uint32_t {
   kKeyWords = 1 << 13,
   kLseRemainder = 1 << 14,
   kPageTable = 1 << 15,
+  kGains = 1 << 16,
+  kQueryGradientScales = 1 << 17,
 };
 
 // Likewise, of the backward target's `optional_results`.
 enum OptionalResult : uint32_t {
   kDelta = 1 << 0,
   kBiasGradient = 1 << 1,
+  kCentring = 1 << 2,  // row_sums, centres, centre_of_query and, with a soft cap, cap_sums
 };
 
 struct Call {

@@ -35,4 +35,5 @@ NB_MODULE(_cuda, module) {
                                 {ffi::kSwigluTarget, ffi::kSwiglu},
                                 {"jax_attn_exp2_probe_v1", ffi::kExp2Probe}});
   module.attr("architectures") = JAX_ATTN_ARCHITECTURES;
+  module.attr("cuda_version") = CUDART_VERSION;
 }

@@ -58,7 +58,7 @@ struct LanePart {
       float largest = kInitialMaximum;
       for (int i = 0; i < kInFlight; ++i) {
         parts[i] = load(lesser(first + i * stride, count - 1));
-        if (first + i * stride >= count) parts[i].log_sum = LanePart{}.log_sum;
+        if (first + i * stride >= count) parts[i] = {};  // or an infinity would meet a weight of 0
       }
       for (const LanePart& part : parts) largest = greater(largest, part.log_sum.reference);
       total.scale(merger.raise_to(largest));

@@ -11,6 +11,9 @@
 
 namespace jax_attn::gpu {
 
+// A row of the map that is made faster than its words could be summarised.
+inline constexpr int kShortRowWords = 8;
+
 inline bool differs_between_entries(const Problem& problem) {
   return problem.is_packed() || problem.query_segments || problem.query_lengths ||
          problem.key_lengths || problem.bands || (problem.mask && problem.mask.shape.batch > 1);
@@ -32,16 +35,16 @@ void fill_map(PlanningParams& params, Workspace& workspace, const Passes& passes
     passes.summarise(checked_work_count(ceil_div<int64_t>(tiles, kSummaryWarps)), kSummaryWarps,
                      params);
   }
-  passes.map(checked_work_count(rows * tables.row_words), problem.mask ? kMaskWarps : 1, params);
-}
+  if (problem.mask)
+    return passes.map_mask(checked_work_count(rows * tables.row_words), kMaskWarps, params);
 
-template <class Passes>
-void fill_order(PlanningParams& params, Workspace& workspace, const Passes& passes) {
-  DeviceTables& tables = params.work.tables;
-  const int64_t planes = int64_t{tables.batch} * tables.heads;
-  tables.order = workspace.take<TilePlace>(planes * params.work.schedule.tiles);
-  params.work.schedule.last_tile_first = false;
-  passes.order(checked_work_count(planes * params.windows()), kOrderWindow, params);
+  // They only save time, and a program that was exported without room for them does without.
+  const int64_t words = int64_t{problem.batch} * tables.row_words;
+  if (tables.row_words > kShortRowWords && workspace.has_room_for<SegmentSummary>(words)) {
+    params.word_summaries = workspace.take<SegmentSummary>(words);
+    passes.summarise_words(checked_work_count(words), params);
+  }
+  passes.map_segments(checked_work_count(rows), params);
 }
 
 template <class Passes>
@@ -49,10 +52,14 @@ WorkList with_tables(const Problem& problem, const WorkList& work, TileShape sha
                      Workspace& workspace, const Passes& passes) {
   if (!problem.has_pattern() && !problem.is_packed()) return work;
   PlanningParams params{problem, work, shape};
-  params.work.tables.batch = differs_between_entries(problem) ? problem.batch : 1;
-  params.work.tables.heads = problem.mask ? problem.mask.shape.heads : 1;
+  DeviceTables& tables = params.work.tables;
+  tables.batch = differs_between_entries(problem) ? problem.batch : 1;
+  tables.heads = problem.mask ? problem.mask.shape.heads : 1;
+  const int64_t planes = int64_t{tables.batch} * tables.heads;
+  tables.order = workspace.take<TilePlace>(planes * work.schedule.tiles);
+  params.work.schedule.last_tile_first = false;
   if (problem.has_pattern()) fill_map(params, workspace, passes);
-  fill_order(params, workspace, passes);
+  passes.order(checked_work_count(planes * params.windows()), kOrderWindow, params);
   return params.work;
 }
 

@@ -22,10 +22,29 @@ struct PlanningParams {
   TileShape shape;
   int streamed_tiles = 0;
   SegmentSummary* summaries = nullptr;  // of each entry's held tiles, then of its streamed ones
+  SegmentSummary* word_summaries = nullptr;  // of the streamed tiles of each word, in long rows
 
   JAX_ATTN_INLINE int summaries_per_entry() const { return work.schedule.tiles + streamed_tiles; }
+  JAX_ATTN_INLINE const SegmentSummary* held_summaries(int batch) const {
+    return summaries + int64_t{batch} * summaries_per_entry();
+  }
+  JAX_ATTN_INLINE const SegmentSummary* streamed_summaries(int batch) const {
+    return held_summaries(batch) + work.schedule.tiles;
+  }
   JAX_ATTN_INLINE int windows() const { return ceil_div(work.schedule.tiles, kOrderWindow); }
 };
+
+template <class Lanes>
+JAX_ATTN_DEVICE SegmentSummary over_warp(SegmentSummary summary) {
+  for (int distance = Lanes::kCount / 2; distance > 0; distance /= 2) {
+    const uint64_t low = Lanes::shuffle_xor(static_cast<uint32_t>(summary.signature), distance);
+    const uint64_t high =
+        Lanes::shuffle_xor(static_cast<uint32_t>(summary.signature >> 32), distance);
+    summary = summary.with({Lanes::shuffle_xor(summary.lowest, distance),
+                            Lanes::shuffle_xor(summary.highest, distance), high << 32 | low});
+  }
+  return summary;
+}
 
 // A warp takes one tile.
 template <class Lanes>
@@ -42,16 +61,86 @@ JAX_ATTN_DEVICE void summarise_segments(const PlanningParams& params) {
   const Tiling tiling{sequence.live(side), is_held ? params.shape.held : params.shape.streamed};
   Interval own = tiling.span(is_held ? tile : tile - held_tiles).intersect({0, tiling.length});
   own.begin += Lanes::lane();
-  SegmentSummary summary =
-      SegmentSummary::over(problem.segments(sequence, side), own, Lanes::kCount);
-  for (int distance = Lanes::kCount / 2; distance > 0; distance /= 2) {
-    const uint64_t low = Lanes::shuffle_xor(static_cast<uint32_t>(summary.signature), distance);
-    const uint64_t high =
-        Lanes::shuffle_xor(static_cast<uint32_t>(summary.signature >> 32), distance);
-    summary = summary.with({Lanes::shuffle_xor(summary.lowest, distance),
-                            Lanes::shuffle_xor(summary.highest, distance), high << 32 | low});
-  }
+  const SegmentSummary summary =
+      over_warp<Lanes>(SegmentSummary::over(problem.segments(sequence, side), own, Lanes::kCount));
   if (Lanes::lane() == 0) params.summaries[index] = summary;
+}
+
+// A block of one warp takes the streamed tiles of one word.
+template <class Lanes>
+JAX_ATTN_DEVICE void summarise_words(const PlanningParams& params) {
+  const int words = params.work.tables.row_words, batch = Lanes::block() / words;
+  const int tile = Lanes::block() % words * kWordBits + Lanes::lane();
+  const bool exists = Lanes::lane() < kWordBits && tile < params.streamed_tiles;
+  const SegmentSummary summary =
+      over_warp<Lanes>(exists ? params.streamed_summaries(batch)[tile] : SegmentSummary{});
+  if (Lanes::lane() == 0) params.word_summaries[Lanes::block()] = summary;
+}
+
+// One row of the map: a held tile against all streamed ones.
+struct MapRow {
+  int batch;
+  int head;
+  HeldTile held;
+  Tiling streamed;
+  Interval tiles_in_band;
+  SegmentSummary summary;  // of the held tile
+
+  JAX_ATTN_DEVICE MapRow(const PlanningParams& params, int row) {
+    const int held_tiles = params.work.schedule.tiles, plane = row / held_tiles,
+              slot = row % held_tiles;
+    batch = plane / params.work.tables.heads, head = plane % params.work.tables.heads;
+    held =
+        TileSlots{params.problem, params.shape.side, params.shape.held}.tile_at(batch, {0, slot});
+    const Visibility band = held.sequence.with_rows(params.shape.side);
+    streamed = {band.columns, params.shape.streamed};
+    tiles_in_band = streamed.tiles_over(band.seen_by_any(held.rows));
+    if (params.summaries) summary = params.held_summaries(batch)[slot];
+  }
+
+  // By the band and the segments. A lane judges one of the word's tiles.
+  template <class Lanes>
+  JAX_ATTN_DEVICE MapWord judge(const PlanningParams& params, int word) const {
+    const int tile = word * kWordBits + Lanes::lane();
+    Coverage coverage{tiles_in_band.contains(tile), false};
+    if (coverage.shown && params.summaries)
+      coverage = summary.against(params.streamed_summaries(batch)[tile]);
+    return {static_cast<uint32_t>(Lanes::ballot(coverage.shown)),
+            static_cast<uint32_t>(Lanes::ballot(coverage.shown && coverage.hidden))};
+  }
+};
+
+// Without a mask, a block of one warp makes a whole row. Its lanes first judge whole words, so that
+// the time follows the tiles that are visited, and not those that could be.
+template <class Lanes>
+JAX_ATTN_DEVICE void map_segments(const PlanningParams& params) {
+  const DeviceTables& tables = params.work.tables;
+  const MapRow row(params, Lanes::block());
+  MapWord* const map = tables.map + int64_t{Lanes::block()} * tables.row_words;
+  const Interval words{row.tiles_in_band.begin / kWordBits,
+                       ceil_div(row.tiles_in_band.end, int{kWordBits})};
+  int steps = 0, gap = words.begin;
+  for (int first = words.begin; first < words.end; first += Lanes::kCount) {
+    const int own = first + Lanes::lane();
+    bool may_show = own < words.end;
+    if (may_show && params.word_summaries)
+      may_show =
+          row.summary.against(params.word_summaries[int64_t{row.batch} * tables.row_words + own])
+              .shown;
+    for (auto left = Lanes::ballot(may_show); left != 0; left &= left - 1) {
+      const int index = first + count_ones((left & -left) - 1);
+      const MapWord word = row.judge<Lanes>(params, index);
+      if (!word.visited) continue;
+      if (Lanes::lane() == 0) {
+        if (gap < index) map[gap] = map[index - 1] = MapWord::end_of_gap(index - gap);
+        map[index] = word;
+      }
+      steps += count_ones(word.visited), gap = index + 1;
+    }
+  }
+  if (Lanes::lane() != 0) return;
+  if (gap < words.end) map[words.end - 1] = MapWord::end_of_gap(words.end - gap);
+  tables.steps[Lanes::block()] = steps;
 }
 
 // Of one tile of scores. The lanes share out its queries.
@@ -70,53 +159,33 @@ struct MapStorage {
   MapWord found[kMaskWarps];
 };
 
-// A block makes one word of the map. A lane judges one of its tiles by the band and the segments,
-// and then the warps share out the reading of the mask under the tiles that remain.
+// With a mask, a block makes one word of the map. Its warps share out the reading of the mask under
+// the tiles that the band and the segments leave.
 template <class Lanes>
-JAX_ATTN_DEVICE void map_tiles(const PlanningParams& params, MapStorage& shared) {
-  const Problem& problem = params.problem;
+JAX_ATTN_DEVICE void map_mask(const PlanningParams& params, MapStorage& shared) {
+  const BitMask& mask = params.problem.mask;
   const DeviceTables& tables = params.work.tables;
-  const Side side = params.shape.side;
-  const int row = Lanes::block() / tables.row_words, held_tiles = params.work.schedule.tiles;
-  const int plane = row / held_tiles, held_tile = row % held_tiles;
-  const int batch = plane / tables.heads, head = plane % tables.heads;
-  const int first_tile = Lanes::block() % tables.row_words * kWordBits;
-
-  const HeldTile held = TileSlots{problem, side, params.shape.held}.tile_at(batch, {0, held_tile});
-  const Visibility band = held.sequence.with_rows(side);
-  const Tiling streamed{band.columns, params.shape.streamed};
-  const int own_tile = first_tile + Lanes::lane();
-  Coverage coverage{streamed.tiles_over(band.seen_by_any(held.rows)).contains(own_tile), false};
-  if (coverage.shown && params.summaries) {
-    const SegmentSummary* const entry =
-        params.summaries + int64_t{batch} * params.summaries_per_entry();
-    coverage = entry[held_tile].against(entry[held_tiles + own_tile]);
+  const MapRow row(params, Lanes::block() / tables.row_words);
+  const int index = Lanes::block() % tables.row_words, own_warp = Lanes::warp();
+  MapWord word = row.judge<Lanes>(params, index), found{};
+  for (int i = own_warp; i < kWordBits; i += kMaskWarps) {
+    if (!(word.visited >> i & 1)) continue;
+    const Interval rows = row.held.rows, columns = row.streamed.span(index * kWordBits + i);
+    const Coverage read = params.shape.side == Side::kQueries
+                              ? read_mask<Lanes>(mask, row.held.sequence, row.head, rows, columns)
+                              : read_mask<Lanes>(mask, row.held.sequence, row.head, columns, rows);
+    found.visited |= uint32_t{read.shown} << i;
+    found.partial |= uint32_t{read.hidden} << i;
   }
-  MapWord word{static_cast<uint32_t>(Lanes::ballot(coverage.shown)),
-               static_cast<uint32_t>(Lanes::ballot(coverage.shown && coverage.hidden))};
-
-  if (problem.mask) {
-    MapWord found{};
-    const int own_warp = Lanes::warp();
-    for (int i = own_warp; i < kWordBits; i += kMaskWarps) {
-      if (!(word.visited >> i & 1)) continue;
-      const Interval columns = streamed.span(first_tile + i);
-      const Coverage read =
-          side == Side::kQueries
-              ? read_mask<Lanes>(problem.mask, held.sequence, head, held.rows, columns)
-              : read_mask<Lanes>(problem.mask, held.sequence, head, columns, held.rows);
-      found.visited |= uint32_t{read.shown} << i;
-      found.partial |= uint32_t{read.hidden} << i;
-    }
-    if (Lanes::lane() == 0) shared.found[own_warp] = found;
-    Lanes::sync_block();
-    word.visited = 0;
-    for (const MapWord& part : shared.found) {
-      word.visited |= part.visited;
-      word.partial |= part.partial;
-    }
+  if (Lanes::lane() == 0) shared.found[own_warp] = found;
+  Lanes::sync_block();
+  word.visited = 0;
+  for (const MapWord& part : shared.found) {
+    word.visited |= part.visited;
+    word.partial |= part.partial;
   }
-  if (Lanes::thread() == 0) tables.map[Lanes::block()] = word;
+  if (Lanes::thread() == 0)
+    tables.map[Lanes::block()] = word.visited ? word : MapWord::end_of_gap(1);
 }
 
 struct OrderStorage {
@@ -138,10 +207,12 @@ JAX_ATTN_DEVICE void order_tiles(const PlanningParams& params, OrderStorage& sha
   int steps = 0;
   if (own < size) {
     place = slots.place_of(batch, first_slot + own);
-    if (tables.map) {
+    if (params.problem.mask) {
       const MapWord* const words = tables.map + (first_row + own) * tables.row_words;
       for (int i = 0; i < tables.row_words; ++i) steps += count_ones(words[i].visited);
       tables.steps[first_row + own] = steps;
+    } else if (tables.map) {
+      steps = tables.steps[first_row + own];
     } else {
       const HeldTile held = slots.tile_at(batch, place);
       const Interval seen = held.sequence.with_rows(slots.side).seen_by_any(held.rows);

@@ -10,9 +10,17 @@
 namespace jax_attn::gpu {
 
 // What segment ids and a mask leave of 32 neighbouring tiles, one bit each.
+//
+// Of a gap of words that visit nothing, only the two ends need be written. They say how far it is
+// to the other end, so that neither planning nor streaming takes time for what lies between.
 struct alignas(8) MapWord {
   uint32_t visited;
   uint32_t partial;  // visited, and its elements must be tested
+
+  JAX_ATTN_INLINE static MapWord end_of_gap(uint32_t words) { return {0, words - 1}; }
+
+  // For a word whose other tiles have been passed: the tiles beyond it that can be skipped too.
+  JAX_ATTN_INLINE uint32_t skipped_tiles() const { return visited ? 0 : partial * kWordBits; }
 };
 
 struct alignas(8) Step {
@@ -37,8 +45,6 @@ class TileStream {
   // The number of steps, unless there is a map.
   JAX_ATTN_INLINE int candidates() const { return tiles_.size(); }
 
-  JAX_ATTN_INLINE int last_taken_from_front() const { return tiles_.begin - 1; }
-
   JAX_ATTN_INLINE Step take_first() {
     const int tile = map_ ? visited_from(tiles_.begin) : tiles_.begin;
     tiles_.begin = tile + 1;
@@ -60,16 +66,20 @@ class TileStream {
   }
 
   JAX_ATTN_INLINE int visited_from(uint32_t tile) const {
-    for (;; tile += kWordBits - tile % kWordBits) {
-      const uint32_t bits = map_[tile / kWordBits].visited >> tile % kWordBits;
+    for (;;) {
+      const MapWord word = map_[tile / kWordBits];
+      const uint32_t bits = word.visited >> tile % kWordBits;
       if (bits) return tile + kWordBits - 1 - leading_zeros(bits & -bits);
+      tile += kWordBits - tile % kWordBits + word.skipped_tiles();
     }
   }
 
   JAX_ATTN_INLINE int visited_up_to(uint32_t tile) const {
-    for (;; tile -= tile % kWordBits + 1) {
-      const uint32_t bits = map_[tile / kWordBits].visited << (kWordBits - 1 - tile % kWordBits);
+    for (;;) {
+      const MapWord word = map_[tile / kWordBits];
+      const uint32_t bits = word.visited << (kWordBits - 1 - tile % kWordBits);
       if (bits) return tile - leading_zeros(bits);
+      tile -= tile % kWordBits + 1 + word.skipped_tiles();
     }
   }
 

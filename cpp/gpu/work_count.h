@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "core/visibility.h"
+#include "core/slots.h"
 
 namespace jax_attn::gpu {
 
@@ -16,6 +16,14 @@ inline int checked_work_count(int64_t count, int most = kMaxPosition) {
                                 std::to_string(most) + " fit one launch; split the batch");
   }
   return static_cast<int>(count);
+}
+
+// The groups of so many planes, whose indices all fit an int.
+template <class Groups>
+Groups checked_groups(const Problem& problem, Side side, int64_t planes) {
+  const int per_plane = checked_work_count(Groups::in_plane(problem, side), INT32_MAX);
+  checked_work_count(planes * per_plane, INT32_MAX);
+  return {per_plane};
 }
 
 }  // namespace jax_attn::gpu

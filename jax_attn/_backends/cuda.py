@@ -1,5 +1,6 @@
 """The CUDA kernel families, and which GPUs they run on."""
 
+import ctypes
 import os
 from typing import Any, ClassVar
 
@@ -10,6 +11,33 @@ from jax_attn import _native, _workspace
 from jax_attn._backends.base import Backend, local_devices
 from jax_attn._operands import Arrays
 from jax_attn._options import Options
+
+# The first series of drivers that runs a build of each major version of CUDA.
+_FIRST_DRIVERS = {13: 580}
+
+
+def _driver_version() -> int | None:
+    """The newest CUDA that the driver supports, as 12080 for 12.8. None without a GPU."""
+    if not local_devices("cuda"):
+        return None
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def _driver_refusal() -> str | None:
+    driver = _driver_version()
+    if (
+        driver is None
+        or _native.cuda is None
+        or driver // 1000 >= _native.cuda.cuda_version // 1000
+    ):
+        return None
+    found, built = (f"{x // 1000}.{x % 1000 // 10}" for x in (driver, _native.cuda.cuda_version))
+    return (
+        f"the NVIDIA driver supports CUDA up to {found}, and this build needs CUDA {built} "
+        f"(update the driver to {_FIRST_DRIVERS[_native.cuda.cuda_version // 1000]} or later)"
+    )
 
 
 def _not_yet_chosen(family: str) -> str:
@@ -48,6 +76,8 @@ class CudaBackend(Backend):
 
     def device_refusal(self) -> str | None:
         chosen = self._chosen_family()
+        if reason := _driver_refusal():
+            return reason
         for capability in sorted(self.local_compute_capabilities()):
             if reason := self._capability_refusal(capability, chosen):
                 if chosen:
@@ -77,6 +107,8 @@ class CudaBackend(Backend):
         return (reason := self._hopper_refusal()) and f"that takes the Hopper kernels, and {reason}"
 
     def swiglu_refusal(self, format: str | None = None) -> str | None:
+        if reason := _driver_refusal():
+            return reason
         if self._chosen_family() == self._BLACKWELL:
             # It raises if the GPU or the build does not fit that choice.
             return self.device_refusal()

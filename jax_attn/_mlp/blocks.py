@@ -99,7 +99,9 @@ def _rounded_quotient(dividend: float, divisors: Array) -> Array:
         digit, remainders = jnp.divmod(remainders << digit_bits, significands)
         quotients = quotients << digit_bits | digit
     # The last bit breaks what would look like a tie.
-    rounded = (quotients | (remainders != 0)).astype(jnp.float32) * 2.0 ** -(digits * digit_bits)
+    rounded = (quotients | jnp.minimum(remainders, 1)).astype(jnp.float32) * 2.0 ** -(
+        digits * digit_bits
+    )
     exact = rounded * _power_of_two(_BIAS + exponent - exponents)
     return jnp.where(jnp.isfinite(divisors), exact, dividend / divisors)
 

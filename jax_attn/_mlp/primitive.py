@@ -17,7 +17,11 @@ from jax_attn._sharding.rows import ByRows
 TARGET = kernel_call.target(Backend)
 
 swiglu = Operation(
-    "adaln_swiglu", formula.adaln_swiglu, lambda *_: ("out",), formula.result_type, ByRows()
+    "adaln_swiglu",
+    formula.adaln_swiglu,
+    lambda *_: ("out",),
+    lambda name, operands, _: formula.result_type(name, operands),
+    ByRows(),
 )
 
 

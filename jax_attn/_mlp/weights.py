@@ -5,13 +5,15 @@ kind of checkpoint and is known while tracing, which neither a class nor an arra
 """
 
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_attn._conversions import as_array, as_floats
@@ -59,7 +61,7 @@ def quantize_weight(
             f"{activation_amax!r} for {format!r}"
         )
     amax = None if activation_amax is None else _checked_amax(activation_amax, weight.shape[:-2])
-    return {_KEYS[format]: _quantise(format, weight, amax)}
+    return {_KEYS[format]: _on_any_mesh(functools.partial(_quantise, format), weight, amax)}
 
 
 def _checked_amax(value: ArrayLike, stack: tuple[int, ...]) -> Array:
@@ -72,6 +74,34 @@ def _checked_amax(value: ArrayLike, stack: tuple[int, ...]) -> Array:
     if amax.ndim > len(stack) or any(size not in (1, whole) for size, whole in sizes):
         raise ValueError(f"activation_amax must broadcast to {stack}, got {amax.shape}")
     return jnp.broadcast_to(amax, stack)
+
+
+def _on_any_mesh(quantise: Callable[..., Arrays], weight: Array, amax: Array | None) -> Arrays:
+    """On explicit axes, each reshape into blocks and tiles would need to be told its sharding.
+
+    The results are sharded like the weight along the axes that they have in common with it.
+    """
+    sharding = jax.typeof(weight).sharding
+    if not sharding.mesh.explicit_axes:
+        return quantise(weight, amax)
+    *stack, channels, columns = sharding.spec
+    like_rows = (columns, channels)
+
+    def placed(name: str, part: Any) -> NamedSharding:
+        has_rows = name == "values" or (name == "scales" and part.dtype == jnp.float32)
+        sizes = part.shape[len(stack) :] if has_rows else ()
+        own = [
+            x if size % shards(x) == 0 else None for x, size in zip(like_rows, sizes, strict=False)
+        ]
+        return NamedSharding(sharding.mesh, PartitionSpec(*stack, *own))
+
+    def shards(axes: Any) -> int:
+        return math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(axes))
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (weight, amax))
+    shardings = {name: placed(name, x) for name, x in jax.eval_shape(quantise, *shapes).items()}
+    mesh_axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(quantise, axes=mesh_axes, out_sharding=shardings)(weight, amax)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -11,7 +11,9 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
+from jax_attn import _debugging
 from jax_attn._operands import (
+    CENTRING,
     DIFFERENTIABLE,
     EXTRA_GRADIENTS,
     REMAINDER,
@@ -51,6 +53,9 @@ def _forward_jvp(
         # the exponential of its error, which grows with the logits.
         options = dataclasses.replace(options, quantize=None)
         residuals = _named_forward(inputs, options)
+    residuals = residuals | {
+        "lse": checkpoint_name(_debugging.as_bits(residuals["lse"]), RESIDUAL_NAME)
+    }
     directions = {
         derivative(name): x
         for name, x in nonzero(names, tangents).items()
@@ -91,6 +96,7 @@ def _transpose(
     """Each of the two linear operations takes what the other gives, under the same names."""
     point = {name: x for name, x in by_name(names, arguments).items() if primal(name) == name}
     given = nonzero(operation.result_names(names, options), cotangents)
+    given = {name: x for name, x in given.items() if name not in CENTRING}
     if adjoint is backward:
         given["d_out"] = ad.instantiate_zeros(cotangents[0])  # the kernels always read it
     asked = {
@@ -102,7 +108,9 @@ def _transpose(
     extra = tuple(name for name in EXTRA_GRADIENTS if derivative(name) in asked)
     results = adjoint(point | given, dataclasses.replace(options, extra_gradients=extra))
     return [
-        explicit.placed_like(sum_to(results[name], asked[name].shape), asked[name])
+        explicit.placed_like(
+            sum_to(results[name], asked[name].shape).astype(asked[name].dtype), asked[name]
+        )
         if name in asked
         else None
         for name in names

@@ -3,9 +3,12 @@
 import functools
 from collections.abc import Callable, Collection
 
+import jax
+
 from jax_attn import _quantize
 from jax_attn._backends import BACKENDS, Backend, fall_back, on_gpu, warn_once
 from jax_attn._operands import (
+    CENTRING,
     REMAINDER,
     RESULTS,
     Arrays,
@@ -13,6 +16,7 @@ from jax_attn._operands import (
     has_whole_batch,
     is_per_score,
     result_type,
+    wide_dtype,
 )
 from jax_attn._options import Options
 from jax_attn._primitives import batching, formulas, kernel_call, lowering
@@ -26,10 +30,16 @@ def _forward_results(names: Collection[str], _: Options) -> Names:
 
 
 def _gradients(names: Collection[str], options: Options) -> Names:
-    return tuple(map(derivative, formulas.differentiated(names, options)))
+    gradients = tuple(map(derivative, formulas.differentiated(names, options)))
+    return gradients + CENTRING if options.is_part else gradients
 
 
-_operation = functools.partial(Operation, result_type=result_type, scheme=BY_HEADS)
+def _result_type(name: str, operands: Types, options: Options) -> jax.ShapeDtypeStruct:
+    own = result_type(name, operands)
+    return own.update(dtype=wide_dtype(own)) if options.is_part and name == "d_query" else own
+
+
+_operation = functools.partial(Operation, result_type=_result_type, scheme=BY_HEADS)
 forward = _operation("forward", formulas.forward, _forward_results)
 tangent = _operation("tangent", formulas.tangent, lambda *_: tuple(map(derivative, RESULTS)))
 backward = _operation("backward", formulas.backward, _gradients)

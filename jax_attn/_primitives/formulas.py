@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jax_attn import _reference
+from jax_attn import _centring, _reference
 from jax_attn._operands import (
     DIFFERENTIABLE,
     EXTRA_GRADIENTS,
@@ -20,8 +21,10 @@ from jax_attn._operands import (
     derivative,
     inputs_among,
     result_type,
+    wide_dtype,
 )
 from jax_attn._options import Options
+from jax_attn._primitives import isolation
 
 
 def differentiated(names: Collection[str], options: Options) -> list[str]:
@@ -30,44 +33,64 @@ def differentiated(names: Collection[str], options: Options) -> list[str]:
     return [name for name in DIFFERENTIABLE if name in names and name not in unasked]
 
 
+@isolation.between_sequences
 def forward(operands: Arrays, options: Options) -> Arrays:
     results = _results(operands, options)
     # Only a backward kernel reads it, and that follows only a forward kernel.
     return results | {REMAINDER: jnp.zeros_like(results["lse"])}
 
 
+@isolation.between_sequences
 def tangent(operands: Arrays, options: Options) -> Arrays:
+    given = _widened(operands) if options.is_part else operands
     point, direction = {}, {}
     for name in DIFFERENTIABLE:
-        if derivative(name) in operands:
-            pair = jnp.broadcast_arrays(operands[name], operands[derivative(name)])
-            point[name], direction[name] = pair
-    _, tangents = jax.jvp(_as_function(operands, options), (point,), (direction,))
-    return {derivative(name): x for name, x in tangents.items()}
-
-
-def backward(operands: Arrays, options: Options) -> Arrays:
-    point = {
-        name: jnp.broadcast_to(operands[name], result_type(derivative(name), operands).shape)
-        for name in differentiated(operands, options)
+        if derivative(name) in given:
+            point[name], direction[name] = jnp.broadcast_arrays(
+                given[name], given[derivative(name)]
+            )
+    _, tangents, _ = jax.jvp(_as_function(given, options), (point,), (direction,), has_aux=True)
+    return {
+        derivative(name): x.astype(result_type(name, operands).dtype)
+        for name, x in tangents.items()
     }
-    results, pull_back = jax.vjp(_as_function(operands, options), point)
+
+
+@isolation.between_sequences
+def backward(operands: Arrays, options: Options) -> Arrays:
+    given = _widened(operands) if options.is_part else operands
+    point = {
+        name: jnp.broadcast_to(given[name], result_type(derivative(name), given).shape)
+        for name in differentiated(given, options)
+    }
+    results, pull_back, out = jax.vjp(_as_function(given, options), point, has_aux=True)
     (gradients,) = pull_back(
-        {name: operands.get(derivative(name), jnp.zeros_like(x)) for name, x in results.items()}
+        {name: given.get(derivative(name), jnp.zeros_like(x)) for name, x in results.items()}
     )
-    return {derivative(name): x for name, x in gradients.items()}
+    named = {derivative(name): x for name, x in gradients.items()}
+    if not options.is_part:
+        return named
+    named |= _centring.in_plain_jax(out, results["lse"], given, options)
+    narrow = ("d_key", "d_value", "centres")
+    return named | {name: named[name].astype(operands["key"].dtype) for name in narrow}
+
+
+def _widened(operands: Arrays) -> Arrays:
+    """A part's results are differences of nearly equal numbers, which must not be rounded first."""
+    floats = {name: x for name, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    return operands | {name: x.astype(wide_dtype(x)) for name, x in floats.items()}
 
 
 def _results(operands: Arrays, options: Options) -> Arrays:
     return dict(zip(RESULTS, _reference.chunked_attention(operands, options), strict=True))
 
 
-def _as_function(operands: Arrays, options: Options) -> Callable[[Arrays], Arrays]:
-    """Of the inputs that it is given, with the others held fixed."""
+def _as_function(operands: Arrays, options: Options) -> Callable[[Arrays], tuple[Arrays, Array]]:
+    """Of the inputs that it is given, with the others held fixed. Its own output comes second."""
 
-    def function(varied: Arrays) -> Arrays:
+    def function(varied: Arrays) -> tuple[Arrays, Array]:
         results = _results(inputs_among(operands) | varied, options)
-        return _effect_on_whole(results, operands) if options.is_part else results
+        return _effect_on_whole(results, operands) if options.is_part else results, results["out"]
 
     return function
 
@@ -76,6 +99,4 @@ def _effect_on_whole(part: Arrays, whole: Arrays) -> Arrays:
     """Has the same first derivatives as merging the part with the others would."""
     lse = whole["lse"]
     share = jnp.exp(part["lse"] - jnp.where(lse == -jnp.inf, 0, lse))
-    difference = part["out"].astype(lse.dtype) - whole["out"].astype(lse.dtype)
-    out = share.swapaxes(-1, -2)[..., None] * difference
-    return {"out": out.astype(whole["out"].dtype), "lse": share}
+    return {"out": share.swapaxes(-1, -2)[..., None] * (part["out"] - whole["out"]), "lse": share}

@@ -1,5 +1,6 @@
 """One call of a kernel, in the convention of cpp/ffi/call.h, which exported programs store."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,12 +9,13 @@ import numpy as np
 from jax import Array
 from jax.lax import Precision
 
-from jax_attn import _dropout, _visibility
+from jax_attn import _centring, _debugging, _dropout, _quantize, _visibility
 from jax_attn._backends import KERNEL_DTYPES, Backend
-from jax_attn._operands import Arrays, axis_of, result_type
+from jax_attn._operands import Arrays, result_type
 from jax_attn._options import ROUNDINGS, Options
+from jax_attn._primitives import ranges
 from jax_attn._primitives.folding import Folding
-from jax_attn._workspace import ceil_div
+from jax_attn._workspace import ceil_div, packed_sequences
 
 _OPERANDS = {
     "forward": ("query", "key", "value"),
@@ -23,36 +25,58 @@ _OPTIONAL_OPERANDS = (
     *("scales", "query_lengths", "key_lengths", "bands", "d_lse"),
     *("query_offsets", "key_offsets", "query_segments", "key_segments", "sinks"),
     *("mask", "bias", "query_words", "key_words", "lse_remainder", "page_table"),
+    *("gains", "query_gradient_scales"),
 )
-_OPTIONAL_RESULTS = ("delta", "d_bias")
+_OPTIONAL_RESULTS = ("delta", "d_bias", "row_sums")
+_WITH_HEAD_SIZE = {*_OPERANDS["backward"], "d_query", "d_key", "d_value", "centres"} - {"lse"}
 _TARGET = "{prefix}_{operation}_v1"
 TARGETS = tuple(_TARGET.format(prefix=Backend.target_prefix, operation=name) for name in _OPERANDS)
 
 _WORD_BITS = 32
 _BIAS_TILE = 64
 _FEWEST_TERMS_OF_A_PART = 16
+_QUERIES_OF_A_CENTRE = 256  # without a pattern; see cpp/core/key_sample.h
 
 
 def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    call = functools.partial(_forward, backend)
+    return (
+        _quantize.in_bounded_memory(call, operands, options)
+        if options.quantize
+        else call(operands, options)
+    )
+
+
+def _forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     call = _Call(backend, operands, options)
     names = ("out", "lse", *(["lse_remainder"] if "bias" in operands else []))
     return call.unfold(call.run("forward", call.types_of(*names)))
 
 
 def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
-    call = _Call(backend, operands, options)
+    call = _Call(backend, _debugging.from_bits(operands), options)
     operands = call.operands
     wanted = call.types_of("d_query", "d_key", "d_value")
     if "sinks" in options.extra_gradients:
         wanted["delta"] = jax.ShapeDtypeStruct(operands["lse"].shape, jnp.float32)
     if "bias" in options.extra_gradients:
         wanted["d_bias"] = _bias_gradient_parts(operands, backend.parallel_tiles)
-    results = call.run("backward", wanted)
-
+    if operands["query"].dtype == jnp.float16:
+        operands["gains"] = ranges.gains(operands, options, call.key_sharers)
     if "scales" in operands:
-        results |= _split_scaled_query_gradient(results["d_query"], operands)
+        operands["query_gradient_scales"] = ranges.query_gradient_scales(operands["scales"])
+    centring = _centring_arrays(operands, options)
+    results = call.run("backward", wanted | centring)
+
+    sums = {name: results.pop(name) for name in centring}
+    if options.is_part:
+        results["d_query"] = results["d_query"].astype(jnp.float32)
+    if "scales" in operands:
+        results |= _split_query_gradient(results["d_query"], operands)
+    if options.is_part:
+        results = _with_centring_terms(results, sums, operands, options)
     if "delta" in results:
-        results["d_sinks"] = _sink_gradient(results.pop("delta"), operands)
+        results["d_sinks"] = _sink_gradient(_without_gain(results.pop("delta"), operands), operands)
     if "d_bias" in results:
         bias = operands["bias"]
         folded = [axis + 1 for axis in (2, 3) if bias.shape[axis] == 1]
@@ -66,7 +90,10 @@ class _Call:
         self._backend = backend
         self._options = options
         self._folding = Folding(operands)
+        self.key_sharers = self._folding.key_sharers
         self.operands = {name: self._folding.fold(name, x) for name, x in operands.items()}
+        if "query_segments" in operands and operands["query_segments"].dtype != jnp.int32:
+            self.operands |= _ranked_ids(self.operands)
 
     def types_of(self, *names: str) -> dict[str, Any]:
         return {name: result_type(name, self.operands) for name in names}
@@ -96,9 +123,7 @@ class _Call:
             scale=np.float32(options.scale),
             lower=np.int32(options.lower),
             upper=np.int32(options.upper),
-            **_optional_attributes(
-                options, _presence(_OPTIONAL_RESULTS, wanted), self._folding.key_sharers
-            ),
+            **_optional_attributes(options, _presence(_OPTIONAL_RESULTS, wanted), self.key_sharers),
             **backend.attributes(),
         )
         return {
@@ -107,7 +132,7 @@ class _Call:
         }
 
     def _padding(self, name: str, array: Any) -> int:
-        has_head = name != "delta" and axis_of(name, "hv")
+        has_head = name in _WITH_HEAD_SIZE
         return -array.shape[-1] % self._backend.head_size_multiple if has_head else 0
 
 
@@ -131,6 +156,8 @@ def _optional_attributes(
         attributes["dropout_gain"] = np.float32(_dropout.gain(options.dropout_rate))
     if options.reproducible:
         attributes["reproducible"] = True
+    if options.is_part:
+        attributes["is_part"] = True
     if options.quantize:
         attributes["fp8"] = True
     if options.rounding != "rtne":
@@ -146,6 +173,16 @@ def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
     if name == "bias" and array.dtype not in KERNEL_DTYPES:
         return array.astype(jnp.float32)
     return jnp.pad(array, ((0, 0),) * 3 + ((0, head_padding),)) if head_padding else array
+
+
+def _ranked_ids(operands: Arrays) -> Arrays:
+    """Kernels compare 32 bits, so each wider id is replaced by its rank within its entry."""
+    queries = operands["query_segments"].shape[1]
+    ids = jnp.concatenate([operands["query_segments"], operands["key_segments"]], axis=1)
+    ordered, places = jax.lax.sort_key_val(ids, jax.lax.broadcasted_iota(jnp.int32, ids.shape, 1))
+    ranks = jax.lax.cumsum((ordered != jnp.roll(ordered, 1, axis=1)).astype(jnp.int32), axis=1)
+    _, ranks = jax.lax.sort_key_val(places, ranks)
+    return {"query_segments": ranks[:, :queries], "key_segments": ranks[:, queries:]}
 
 
 def _as_pages(pools: Array, page_size: int) -> Array:
@@ -189,14 +226,54 @@ def _bias_gradient_parts(operands: Arrays, parallel_tiles: int) -> Any:
     return jax.ShapeDtypeStruct(shape, bias.dtype if is_final else jnp.float32)
 
 
-def _split_scaled_query_gradient(gradient: Array, operands: Arrays) -> Arrays:
-    """Given `scales`, a kernel returns the gradient of `scale * query`. Both follow from it."""
+def _centring_arrays(operands: Arrays, options: Options) -> dict[str, Any]:
+    """The types of `Centring` in cpp/core/buffers.h."""
+    query, rows = operands["query"], operands["lse"].shape
+    batch, queries, _, head_size = query.shape
+    key_heads = operands["key"].shape[2]
+    count = queries
+    if not operands.keys() & {"mask", "query_segments", "bias"}:
+        tiles = queries // _QUERIES_OF_A_CENTRE + 2 + packed_sequences(operands)
+        count = jax.core.min_dim(tiles, queries)
+    types = {
+        "row_sums": jax.ShapeDtypeStruct(rows, jnp.float32),
+        "centres": jax.ShapeDtypeStruct((batch, count, key_heads, head_size), query.dtype),
+        "centre_of_query": jax.ShapeDtypeStruct((batch, key_heads, queries), jnp.int32),
+    }
+    if options.soft_cap is not None:
+        types["cap_sums"] = jax.ShapeDtypeStruct((*rows, 2), jnp.float32)
+    return types
+
+
+def _with_centring_terms(
+    gradients: Arrays, sums: Arrays, operands: Arrays, options: Options
+) -> Arrays:
+    """Puts back what a part's kernel took out before it rounded dQ. See _centring.py."""
+    indices = sums["centre_of_query"].swapaxes(1, 2)[..., None]
+    centres = jnp.take_along_axis(sums["centres"], jnp.maximum(indices, 0), 1, mode="clip")
+    group = operands["query"].shape[2] // centres.shape[2]
+    centres = jnp.where(indices < 0, 0, centres).repeat(group, axis=2)
+    taken = _without_gain(sums["row_sums"], operands)
+    terms = {"centres": centres, "row_sums": taken, "slopes": jnp.zeros_like(taken)}
+    if "cap_sums" in sums:
+        lost, terms["slopes"] = jnp.unstack(sums["cap_sums"], axis=-1)
+        terms["row_sums"] += _without_gain(lost, operands)
+    return _centring.along_centres(gradients, taken, centres, operands, options) | terms
+
+
+def _without_gain(per_row: Array, operands: Arrays) -> Array:
+    return per_row / operands["gains"][:, None, None] if "gains" in operands else per_row
+
+
+def _split_query_gradient(gradient: Array, operands: Arrays) -> Arrays:
+    """The gradients of the query and of a traced scale both follow from a kernel's dQ."""
     is_live = _visibility.live(operands, "query", _visibility.positions(gradient.shape[1]))
     query = _visibility.zero_padding(operands["query"], is_live)
-    wide = gradient.astype(jnp.float32)
+    wide, applied = gradient.astype(jnp.float32), operands["query_gradient_scales"]
+    remaining = jnp.where(applied == operands["scales"], 1, operands["scales"] / applied)
     return {
-        "d_query": (wide * operands["scales"][:, None, None, None]).astype(gradient.dtype),
-        "d_scales": jnp.sum(wide * query.astype(jnp.float32), axis=(1, 2, 3)),
+        "d_query": (wide * remaining[:, None, None, None]).astype(gradient.dtype),
+        "d_scales": jnp.sum(wide * query.astype(jnp.float32), axis=(1, 2, 3)) / applied,
     }
 
 
@@ -204,4 +281,4 @@ def _sink_gradient(delta: Array, operands: Arrays) -> Array:
     """A sink is a key whose value is zero, so each row gives it its weight times -delta."""
     sinks = operands["sinks"][:, :, None]
     log_weights = sinks - operands["lse"] - operands.get("lse_remainder", 0.0)
-    return jnp.sum(jnp.where(sinks == -jnp.inf, 0.0, -jnp.exp(log_weights) * delta), axis=-1)
+    return jnp.sum(jnp.where(jnp.isinf(sinks), 0.0, -jnp.exp(log_weights) * delta), axis=-1)

@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
+from jax_attn import _debugging
 from jax_attn._operands import Arrays
 from jax_attn._sharding import explicit
 from jax_attn._sharding.scheme import Scheme, Types
@@ -32,7 +33,7 @@ class Operation:
         name: str,
         formula: Callable[..., Arrays],
         result_names: Callable[[Collection[str], Any], Names],
-        result_type: Callable[[str, Types], Any],
+        result_type: Callable[[str, Types, Any], Any],
         scheme: Scheme,
     ) -> None:
         self.name = name
@@ -59,7 +60,7 @@ class Operation:
 
     def result_types(self, operands: Types, options: Any) -> Types:
         names = self.result_names(operands, options)
-        return {name: self._result_type(name, operands) for name in names}
+        return {name: self._result_type(name, operands, options) for name in names}
 
     def _abstract_eval(self, *avals: Any, names: Names, options: Any) -> list[Any]:
         operands = by_name(names, avals)
@@ -76,9 +77,11 @@ class Operation:
         ]
 
     def _run_eagerly(self, *arrays: Array, names: Names, options: Any) -> list[Array]:
-        # Under `disable_jit`, the jitted function would come straight back here.
-        with jax.disable_jit(False):
-            return _jitted(self.primitive, names, options)(*arrays)
+        # Under `disable_jit`, or to find a NaN, the jitted function would come straight back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = _jitted(self.primitive, names, options)(*arrays)
+        _debugging.check(by_name(self.result_names(names, options), results), self.primitive.name)
+        return results
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,6 +1,5 @@
 """Attention over a sequence that is sharded between devices, after Liu, Zaharia and Abbeel."""
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Literal
 
@@ -10,7 +9,8 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_attn import _arguments, _dropout, _primitives
-from jax_attn._attention import Implementation, SegmentIds, Window, attend, for_kernels
+from jax_attn._attention import Implementation, SegmentIds, Window, attend, for_primitives
+from jax_attn._debugging import expecting_infinities
 from jax_attn._merge import merge_wide
 from jax_attn._operands import Arrays, axis_of
 from jax_attn._options import Options, Rounding
@@ -22,6 +22,7 @@ __all__ = ["ring_attention", "zigzag_order"]
 _LONGEST_SEQUENCE = 2**30  # so that the difference of two positions is far from overflowing
 
 
+@expecting_infinities()
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -85,7 +86,6 @@ def ring_attention(
         precision=precision,
         rounding=rounding,
         reproducible=reproducible,
-        token_axis_name=ring.axis_names,
     )
     _check(operands, ring)
     batch, queries, heads, _ = operands["query"].shape
@@ -100,10 +100,8 @@ def ring_attention(
 
     if 0 in (queries, heads, *operands["value"].shape):
         out, _ = attend(operands, options, implementation)
-    elif implementation == "xla":
-        out = _around(operands, ring, dataclasses.replace(options, in_plain_jax=True))
     else:
-        out = _around(operands, ring, for_kernels(operands, options))
+        out = _around(operands, ring, for_primitives(operands, options, implementation))
     return out.squeeze(tuple(range(4 - max(jnp.asarray(query).ndim, 1))))
 
 

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_attn import _band, _primitives
+from jax_attn import _band, _centring, _primitives
 from jax_attn._merge import merge_wide
 from jax_attn._operands import (
+    CENTRING,
     DIFFERENTIABLE,
     Arrays,
     axis_of,
@@ -30,6 +31,7 @@ from jax_attn._ring.layout import Ring
 
 Total = TypeVar("Total")
 OutAndLse = tuple[Array, Array]  # (B, chunks, T, N, Hv) and (B, chunks, T, N)
+Sums = tuple[Arrays, Arrays]  # the gradients, and the terms of _centring.py
 
 _CHUNKS, _TOKENS = 1, 2
 
@@ -63,21 +65,28 @@ def _backward(ring: Ring, options: Options, saved: Any, cotangents: OutAndLse) -
     trained = [name for name in DIFFERENTIABLE if name in operands]
     of_part = dataclasses.replace(options, is_part=True)
 
-    def visit(so_far: Arrays | None, visitors: Arrays, distance: Any) -> Arrays:
+    def visit(so_far: Sums | None, visitors: Arrays, distance: Any) -> Sums:
+        sums, centring = so_far or ({}, {})
         # The keys' sums follow them a step behind, so that no kernel waits for a transfer.
-        sums = {} if so_far is None else so_far | ring.send(_travelling(so_far), 1)
+        sums = sums | ring.send(_travelling(sums), 1)
         for turn, call in _calls(operands | visitors, ring, options, place, distance):
             results = _primitives.backward(call | rows, of_part)
-            terms = {name: results[derivative(name)].astype(wide_dtype(out)) for name in trained}
+            terms = {
+                name: results[name].astype(wide_dtype(out)) for name in map(derivative, trained)
+            }
             terms |= _turned(_travelling(terms), -turn)
             sums = jax.tree.map(jnp.add, sums, terms) if sums else terms
-        return sums
+            own = {name: results[name] for name in CENTRING}
+            centring = _centring.merged(centring, own) if centring else own
+        return sums, centring
 
     distances = _distances(operands, ring, options)
-    sums = _go_around(visit, operands, ring, distances)
+    sums = _centring.corrected(
+        *_go_around(visit, operands, ring, distances), operands | rows, options
+    )
     gradients = {
-        name: sum_to(x, operands[name].shape).astype(operands[name].dtype)
-        for name, x in sums.items()
+        name: sum_to(sums[derivative(name)], operands[name].shape).astype(operands[name].dtype)
+        for name in trained
     }
     gradients |= ring.send(_travelling(gradients), -distances[-1])
     return dict.fromkeys(operands) | gradients, None

@@ -14,6 +14,7 @@ from jax.experimental.custom_partitioning import (
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 
+from jax_attn._backends import warn_once
 from jax_attn._operands import Arrays
 from jax_attn._sharding.scheme import Scheme, Types
 
@@ -93,12 +94,24 @@ def shard_by_shard(
         leader = operand_types[list(operands).index(scheme.leader)]
         return split(mesh, operand_types, [leader, *other_results])[2]
 
+    _warn_if_the_cache_would_miss()
     call = custom_partitioning(by_position(compute))
     rule = scheme.propagation_rule(operands, results, len(devices.stand_ins))
     call.def_partition(split, infer, decode_shardings=False, sharding_rule=rule)
     # The compilation cache sees nothing else of what the callback will lower.
     with set_xla_metadata(jax_attn=identity):
         return dict(zip(results, call(*operands.values()), strict=True))
+
+
+def _warn_if_the_cache_would_miss() -> None:
+    """The program holds the callback's address, which differs between processes."""
+    flag = "jax_remove_custom_partitioning_ptr_from_cache_key"
+    has_cache = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    if has_cache and not getattr(jax.config, flag):
+        warn_once(
+            f"JAX's compilation cache will miss every program that calls jax_attn on auto mesh "
+            f'axes; to let it hit, call jax.config.update("{flag}", True)'
+        )
 
 
 def rule_from_factors(

@@ -12,7 +12,7 @@ from jax import Array
 from jax.experimental.custom_partitioning import CompoundFactor, SdyShardingRule
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn._operands import Arrays, Shape, axes, axis_of, batch_shape
+from jax_attn._operands import Arrays, Shape, axes, axis_of, batch_shape, wide_dtype
 from jax_attn._sharding.auto import rule_from_factors
 from jax_attn._sharding.scheme import MeshAxes, Types
 from jax_attn._sharding.tiles import Tiles
@@ -91,7 +91,10 @@ class HeadPartition:
     def _summed(self, name: str, part: Array, shape: Shape) -> Array:
         """A result that several shards hold is the gradient of something that they share."""
         sharing = self._sharing(name, shape)
-        return jax.lax.psum(part, sharing) if sharing else part
+        if not sharing:
+            return part
+        # XLA's CPU back end in JAX 0.10.2 can abort on a sum of bfloat16, which rounds badly too.
+        return jax.lax.psum(part.astype(wide_dtype(part)), sharing).astype(part.dtype)
 
 
 class _ByHeads:

@@ -130,16 +130,21 @@ void check_schedule() {
 
 // A mapped stream gives just the visited tiles, from either end and across the map's words.
 void check_maps() {
-  constexpr int kTiles = 100;
+  constexpr int kTiles = 200;
   std::mt19937 random;
   for (int trial = 0; trial < 3000; ++trial) {
     gpu::MapWord map[ceil_div(kTiles, kWordBits)] = {};
     std::vector<gpu::Step> steps;
     for (int tile = 0; tile < kTiles; ++tile) {
-      if (random() % (1 + trial % 60) != 0) continue;
+      if (random() % (1 + trial % 151) != 0) continue;
       steps.push_back({2 * tile - 1, int(random() % 2)});
       map[tile / kWordBits].visited |= 1u << tile % kWordBits;
       map[tile / kWordBits].partial |= uint32_t(steps.back().partial) << tile % kWordBits;
+    }
+    // In half of the trials, a gap's inner words hold what no stream may read.
+    for (int first = 0, end; trial % 2 && first < int(std::size(map)); first = end + 1) {
+      for (end = first; end < int(std::size(map)) && !map[end].visited; ++end) map[end] = {~0u, 0};
+      if (end > first) map[first] = map[end - 1] = gpu::MapWord::end_of_gap(end - first);
     }
     auto forwards = gpu::TileStream::within({2 * kTiles - 1, 2}, {0, 2 * kTiles - 1}, map),
          backwards = forwards;

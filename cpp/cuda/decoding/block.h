@@ -31,6 +31,7 @@ class PartOfJob {
   using Scores = typename Tiles::Scores;
   using Features = gpu::General;  // memory leaves time for the branches
   using Softmax = warp::OnlineSoftmax<Element, Scores, true>;
+  using Out = sm80::WeightedSum<Element, Tiles::kHeadSize>;
   static constexpr int kStages = Tiles::kStages, kThreads = Tiles::kThreads;
 
  public:
@@ -69,6 +70,7 @@ class PartOfJob {
       ptx::commit_copies();
     }
     const ThreadRows<Scores> rows(params_, job_, key_head_, first_row_);
+    typename Softmax::template EarlierOutput<Out> earlier;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step) {
       ptx::wait_for_all_but_latest_groups<kStages - 2>();
@@ -76,6 +78,9 @@ class PartOfJob {
       load_if_there(step + kStages - 1);
       ptx::commit_copies();  // even an empty group, so that the wait always covers its own step
       if (first_row_ < job_.live_rows) absorb(rows, step);
+      if (const typename Softmax::RunEnd end{steps.end - 1u - step, uint32_t(steps.size())})
+          [[unlikely]]
+        softmax_.end_run(end, out_[0], earlier);
     }
     ptx::sync_block();
   }
@@ -145,7 +150,7 @@ class PartOfJob {
   const ptx::CachePolicy policy_;
   int looked_up_;  // for the next load
   Softmax softmax_;
-  sm80::WeightedSum<Element, Tiles::kHeadSize> out_[1];
+  Out out_[1];
 };
 
 template <class Tiles>

@@ -10,9 +10,19 @@ __global__ void __launch_bounds__(gpu::kSummaryWarps* Lanes::kCount)
   gpu::summarise_segments<Lanes>(params);
 }
 
+__global__ void __launch_bounds__(Lanes::kCount)
+    word_summary_kernel(const __grid_constant__ gpu::PlanningParams params) {
+  gpu::summarise_words<Lanes>(params);
+}
+
+__global__ void __launch_bounds__(Lanes::kCount)
+    segment_map_kernel(const __grid_constant__ gpu::PlanningParams params) {
+  gpu::map_segments<Lanes>(params);
+}
+
 __global__ void __launch_bounds__(gpu::kMaskWarps* Lanes::kCount, 2)
-    map_kernel(const __grid_constant__ gpu::PlanningParams params) {
-  gpu::map_tiles<Lanes>(params, ptx::shared_storage<gpu::MapStorage>());
+    mask_map_kernel(const __grid_constant__ gpu::PlanningParams params) {
+  gpu::map_mask<Lanes>(params, ptx::shared_storage<gpu::MapStorage>());
 }
 
 __global__ void __launch_bounds__(gpu::kOrderWindow)
@@ -29,8 +39,16 @@ struct Passes {
     launch("the kernel that summarises segment ids", summary_kernel,
            {blocks, warps * Lanes::kCount}, stream, params);
   }
-  void map(int blocks, int warps, const gpu::PlanningParams& params) const {
-    launch("the kernel that maps the tiles", map_kernel,
+  void summarise_words(int blocks, const gpu::PlanningParams& params) const {
+    launch("the kernel that summarises runs of tiles", word_summary_kernel, {blocks, Lanes::kCount},
+           stream, params);
+  }
+  void map_segments(int blocks, const gpu::PlanningParams& params) const {
+    launch("the kernel that maps the segments", segment_map_kernel, {blocks, Lanes::kCount}, stream,
+           params);
+  }
+  void map_mask(int blocks, int warps, const gpu::PlanningParams& params) const {
+    launch("the kernel that maps the mask", mask_map_kernel,
            {blocks, warps * Lanes::kCount, sizeof(gpu::MapStorage)}, stream, params);
   }
   void order(int blocks, int threads, const gpu::PlanningParams& params) const {

@@ -1,3 +1,4 @@
+#include "core/centring.h"
 #include "core/slots.h"
 #include "cuda/passes/row_statistics.h"
 #include "cuda/warp/chunks.h"
@@ -41,7 +42,10 @@ __global__ void __launch_bounds__(kStatisticsThreads)
   dot = warp::quad_sum(dot);
   if (warp::lane_in_quad() == 0 && Interval{0, tile.sequence.queries.size()}.contains(query)) {
     const int64_t row = problem.row_offset(tile.sequence, head) + query;
-    params.arrays.store(row, RowStatistics::before_dot(params.buffers, row).with_dot(dot));
+    const RowStatistics statistics =
+        RowStatistics::before_dot(params.buffers, row).with_dot(dot, params.buffers.gain(batch));
+    params.arrays.store(row, statistics);
+    CentredRow(problem, params.buffers, tile.sequence, head, query).start_sums(statistics);
   }
 }
 

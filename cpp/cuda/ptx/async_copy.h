@@ -31,13 +31,18 @@ JAX_ATTN_DEVICE CachePolicy cache_policy(bool evicts_first) {
   return evicts_first ? first : normal;
 }
 
-// copy_async<16> under a policy.
+// copy_async<16> under a policy. For Blackwell it is ignored: ptxas 13.0 and 13.2 compile the hint
+// into a read of a descriptor register that nothing has written.
 JAX_ATTN_DEVICE void copy_chunk_async(CachePolicy policy, uint32_t destination, const void* source,
                                       bool exists) {
+#if __CUDA_ARCH__ >= 1000
+  copy_async<16>(destination, source, exists);
+#else
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(destination),
       "l"(source), "r"(exists ? 16 : 0), "l"(policy)
       : "memory");
+#endif
 }
 
 // Closes a group, of the copies that this thread has started since the last.

@@ -92,6 +92,17 @@ JAX_ATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Of two such pairs, rounded likewise. In bfloat16 it came with Hopper.
+template <class Element>
+JAX_ATTN_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 // Four values as E4M3, rounded to nearest even and held within its range, `a` in the lowest byte.
 JAX_ATTN_DEVICE uint32_t pack_float8(float a, float b, float c, float d) {
   uint32_t word;

@@ -54,6 +54,10 @@ JAX_ATTN_DEVICE T load_shared(const T* address) {
 
 JAX_ATTN_DEVICE int fetch_add(int* address, int value) { return atomicAdd(address, value); }
 
+JAX_ATTN_DEVICE void reduce_add(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+
 JAX_ATTN_DEVICE void reduce_add(float2* address, float2 value) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(value.x), "f"(value.y)
                : "memory");
@@ -63,6 +67,15 @@ JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(value.x),
                "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
+}
+
+// The same under a predicate, which needs no branch.
+JAX_ATTN_DEVICE void reduce_add_if(bool condition, float4* address, float4 value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::
+          "l"(address),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(int{condition})
+      : "memory");
 }
 
 // The floats that one reduction can add. Those of vectors came with Hopper.
@@ -76,7 +89,7 @@ JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
 inline constexpr int kReductionWidth = 1;
 
 JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
-  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(values[0]) : "memory");
+  reduce_add(address, values[0]);
 }
 #endif
 

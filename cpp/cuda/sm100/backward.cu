@@ -1,4 +1,5 @@
 // The Blackwell backward pass: one kernel for all three gradients, and the passes around it.
+#include "core/centring.h"
 #include "cuda/fp8/tiles.h"
 #include "cuda/passes/planning.h"
 #include "cuda/sm100/attention.h"
@@ -54,11 +55,11 @@ template <class Tiles>
 struct FinishingParams {
   Problem problem;
   QuerySums<Tiles> sums;
-  typename Tiles::Element* d_query;
+  BackwardBuffers buffers;
   int slots;
 };
 
-// Scales and rounds dQ. A block takes one tile, and each thread what one had of it.
+// Corrects, scales and rounds dQ. A block takes one tile, and each thread what one had of it.
 template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kBlocks* kTensorLanes)
     finishing_kernel(const __grid_constant__ FinishingParams<Tiles> params) {
@@ -72,16 +73,22 @@ __global__ void __launch_bounds__(Tiles::kBlocks* kTensorLanes)
   if (!Interval{0, tile.sequence.queries.size()}.contains(query)) return;
 
   const bool is_live = query < tile.sequence.live(Side::kQueries);
-  const auto& share = params.sums.of(problem, tile.sequence, tile.place, head, rank);
-  auto* const row = params.d_query +
+  using Element = typename Tiles::Element;
+  const CentredRow centred(problem, params.buffers, tile.sequence, head, query);
+  const Element* const centre = centred.centre<Element>();
+  const float excess = centre ? centred.excess() : 0.0f;
+  const float factor = params.buffers.query_gradient_factor(problem, batch);
+  auto* const row = static_cast<Element*>(params.buffers.d_query) +
                     problem.query_layout().offset(batch, tile.sequence.queries.begin + query, head);
 #pragma unroll
   for (int first = 0; first < Tiles::kPanel; first += kRun) {
     const int channel = Sums::first_channel(own_lane()) + first;
     store_run(row + channel, problem.head_size - channel, [&](int i) {
       if (!is_live) return 0.0f;
-      return warp::Run<float, 4>::at(&share.quads[(first + i) / 4][own_lane()].x)[i % 4] *
-             problem.query_gradient_scale();
+      const float4* const sums = params.sums.at(problem, tile.sequence, head, query, channel + i);
+      const float offset =
+          centre ? warp::Run<Element, 8>::at(centre + channel + i - i % 8)[i % 8] : 0.0f;
+      return (warp::Run<float, 4>::at(&sums->x)[i % 4] - excess * offset) * factor;
     });
   }
 }
@@ -122,19 +129,16 @@ template <class Tiles>
 bool try_with(const Problem& problem, const BackwardBuffers& buffers,
               cuda::StatisticsArrays statistics, cuda::LaunchContext context) {
   using Sums = QuerySums<Tiles>;
-  using Share = typename Sums::Share;
-  if (!context.workspace.has_room_for<Share>(Sums::count(problem))) return false;
-  const Sums sums{context.workspace.take<Share>(Sums::count(problem))};
-  cuda::fill_with_zeros(sums.shares, Sums::count(problem) * sizeof(Share), context.stream);
+  if (!context.workspace.has_room_for<float4>(Sums::count(problem))) return false;
+  const Sums sums{context.workspace.take<float4>(Sums::count(problem))};
+  cuda::fill_with_zeros(sums.vectors, Sums::count(problem) * sizeof(float4), context.stream);
   launch<Tiles>(problem, buffers, statistics, sums, context);
 
   const int slots = Sums::slots(problem).count();
   cuda::launch("the kernel that finishes dQ", finishing_kernel<Tiles>,
                {gpu::checked_work_count(int64_t{problem.batch} * problem.query_heads * slots),
                 Tiles::kBlocks * kTensorLanes},
-               context.stream,
-               FinishingParams<Tiles>{
-                   problem, sums, static_cast<typename Tiles::Element*>(buffers.d_query), slots});
+               context.stream, FinishingParams<Tiles>{problem, sums, buffers, slots});
   return true;
 }
 

@@ -13,31 +13,27 @@
 
 namespace jax_attn::sm100 {
 
-// dQ in float32, in the order in which threads hold it.
+// dQ in float32. A thread holds a panel of one query, and neighbouring lanes have neighbouring
+// queries, so each four channels of all queries lie together.
 template <class Tiles>
 struct QuerySums {
-  static constexpr int kQuads = Tiles::kPanel / 4;
+  static constexpr int kVectors = Tiles::kHead / 4;
 
-  struct Share {
-    float4 quads[kQuads][kTensorLanes];
-  };
-
-  Share* shares;  // (batch, query heads, slots, blocks)
+  float4* vectors;  // (batch, query heads, kVectors, queries)
 
   JAX_ATTN_INLINE static TileSlots slots(const Problem& problem) {
     return {problem, Side::kQueries, kTile};
   }
 
   JAX_ATTN_INLINE static int64_t count(const Problem& problem) {
-    return int64_t{problem.batch} * problem.query_heads * slots(problem).live_count() *
-           Tiles::kBlocks;
+    return int64_t{problem.batch} * problem.query_heads * kVectors * problem.queries;
   }
 
-  JAX_ATTN_INLINE Share& of(const Problem& problem, const Sequence& sequence, TilePlace place,
-                            int head, int rank) const {
+  JAX_ATTN_INLINE float4* at(const Problem& problem, const Sequence& sequence, int head, int query,
+                             int channel) const {
     const int64_t plane = int64_t{sequence.batch} * problem.query_heads + head;
-    const int slot = slots(problem).first_of(sequence.queries.begin, place.sequence) + place.tile;
-    return shares[(plane * slots(problem).live_count() + slot) * Tiles::kBlocks + rank];
+    return vectors + (plane * kVectors + channel / 4) * problem.queries + sequence.queries.begin +
+           query;
   }
 
   // A block of a pair has 64 queries, and the upper lanes have their second 64 channels.
@@ -76,7 +72,8 @@ struct BackwardParams {
   }
 };
 
-// Two groups for the softmax's gradient, one that drains dQ, and then single warps.
+// Two groups for the softmax's gradient, one that drains dQ and sums the rows of dS, and then
+// single warps.
 struct BackwardRoles {
   static constexpr int kDrainingGroup = 2, kSoftmaxWarps = kDrainingGroup * kGroupWarps;
   static constexpr int kMatrixWarp = 12, kLoadingWarp = 13, kStatisticsWarp = 14,
@@ -104,13 +101,18 @@ struct BackwardStorage {
   Panel d_scores[2 + (kBlocks - 1)];
   static constexpr int kOutbox = 2;
 
+  // Where this block's own keys leave the dS of one half of the queries.
+  JAX_ATTN_DEVICE const Panel& d_scores_of(int half) const {
+    return d_scores[kBlocks == 1 || half == block_rank<kBlocks>() ? half : int{kOutbox}];
+  }
+
   struct Statistics {
     alignas(16) float normaliser[kTile];
     float delta[kTile];
   } statistics[kStatisticsStages];
 
   Pipeline<kStatisticsStages> statistics_pipeline;
-  Signal d_scores_stored, d_scores_received;
+  Signal d_scores_stored, d_scores_summed, d_scores_received;
 
   // The tensor cores arrive at these in both blocks. One stage is enough for a streamed tile, as it
   // serves one product in five and has the others' time to be replaced.
@@ -126,7 +128,7 @@ struct BackwardStorage {
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kSoftmaxWarps;
     statistics_pipeline.initialise(kWarps);
-    d_scores_stored.initialise(kWarps);
+    d_scores_stored.initialise(kWarps), d_scores_summed.initialise(kGroupWarps);
     for (int i = 0; i < kInputs; ++i)
       row_pipelines[i].initialise(1), column_pipelines[i].initialise(1);
     d_scores_received.initialise(1), held_loaded.initialise(1);

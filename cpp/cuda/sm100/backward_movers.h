@@ -8,6 +8,7 @@ namespace jax_attn::sm100 {
 template <class Tiles>
 class BackwardMovers {
   using Storage = BackwardStorage<Tiles>;
+  using Sums = QuerySums<Tiles>;
   static constexpr int kBlocks = Tiles::kBlocks;
 
  public:
@@ -74,22 +75,48 @@ class BackwardMovers {
   JAX_ATTN_DEVICE void drain_d_query() const {
     const TensorRows rows(shared_.tensor_memory + Tiles::kQueryGradientColumn);
     params_.for_each_step(plan_, [&](uint32_t turn, int head, gpu::Step step) {
-      const TilePlace place{plan_.place.sequence, ceil_div(step.first, int{kTile})};
-      float4* const target = &params_.sums.of(params_.problem, plan_.sequence, place, head, rank_)
-                                  .quads[0][own_lane()];
+      sum_d_scores(turn, head, step);
+      const int query = step.first + Sums::query(rank_, own_lane());
       float values[Tiles::kPanel / kRun][kRun];
       shared_.d_query_ready.wait(turn);
       rows.load(values);
       hand_over<kBlocks>(shared_.d_query_drained.barrier);
+      float4* target = params_.sums.at(params_.problem, plan_.sequence, head, query,
+                                       Sums::first_channel(own_lane()));
 #pragma unroll
-      for (int i = 0; i < Tiles::kPanel; i += 4) {
+      for (int i = 0; i < Tiles::kPanel; i += 4, target += params_.problem.queries) {
         const float* const quad = &values[i / kRun][i % kRun];
-        ptx::reduce_add(target + i / 4 * kTensorLanes, {quad[0], quad[1], quad[2], quad[3]});
+        ptx::reduce_add_if(query >= 0, target, {quad[0], quad[1], quad[2], quad[3]});
       }
     });
   }
 
  private:
+  // For core/centring.h. A warp takes half of the keys of half of the queries, and a lane two of
+  // those.
+  JAX_ATTN_DEVICE void sum_d_scores(uint32_t turn, int head, gpu::Step step) const {
+    constexpr int kKeys = kTile / 2;
+    const int half = warp::index() % 2, first_key = warp::index() / 2 % 2 * kKeys,
+              column = 2 * warp::lane();
+    float sums[2] = {};
+    shared_.d_scores_stored.wait(turn);
+#pragma unroll 8
+    for (int key = 0; key < kKeys; ++key) {
+      const uint32_t pair = shared_.d_scores_of(half).read_pair(first_key + key, column);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) sums[i] += ptx::widen<typename Tiles::Element>(pair, i);
+    }
+    sm90::arrive_as_warp(shared_.d_scores_summed.barrier);
+    float* const row_sums = params_.buffers.centring.row_sums;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int query = step.first + half * Tiles::kPanel + column + i;
+      if (row_sums && query >= 0)
+        ptx::reduce_add(row_sums + params_.problem.row_offset(plan_.sequence, head) + query,
+                        sums[i]);
+    }
+  }
+
   JAX_ATTN_DEVICE void load_held() const {
     const Problem& problem = params_.problem;
     const auto keys_of = [&](int rank) {

@@ -23,14 +23,22 @@ class BackwardSoftmax {
         plan_(shared.plan),
         half_(half),
         rows_(shared.tensor_memory),
-        key_(plan_.first_row + block_rank<kBlocks>() * kTile + own_lane()) {}
+        key_(plan_.first_row + block_rank<kBlocks>() * kTile + own_lane()),
+        gain_(params.buffers.template gain_in<Element>(plan_.sequence.batch)) {}
 
   JAX_ATTN_DEVICE void run() const {
     // A key before the sequence sees nothing, and must: its weights could overflow, and reach dQ.
     const Interval plainly_seen =
         plan_.sequence.with_rows(Side::kKeys)
             .seen_by_all(Interval::of_size(key_ - warp::lane(), warp::kThreads));
+    warp::EarlierRuns<Tiles::kHead> earlier;
     params_.for_each_step(plan_, [&](uint32_t turn, int, gpu::Step step) {
+      // A gradient rests from when its tile of scores is ready until that tile's operand is.
+      const auto end_run_if_due = [&](int owner, int column) {
+        const warp::RunEnd<Element, kTile> end{plan_.steps - 1u - turn, plan_.steps - 1u};
+        if (end && turn > 0 && half_ == owner) [[unlikely]]
+          TensorRows(shared_.tensor_memory + column).end_run(end, earlier);
+      };
       step.first += half_ * kQueries;
       const bool hides =
           step.partial || !plainly_seen.contains(Interval::of_size(step.first, kQueries));
@@ -38,8 +46,12 @@ class BackwardSoftmax {
       Weights weights;
       Rounded d_scores;
       shared_.statistics_pipeline.wait(turn);
-      make_weights(weights, turn, statistics.normaliser + half_ * kQueries, step, hides);
-      make_d_scores(d_scores, turn, statistics.delta + half_ * kQueries, weights);
+      shared_.scores_ready.wait(turn);
+      end_run_if_due(1, Tiles::kValueGradientColumn);
+      make_weights(weights, statistics.normaliser + half_ * kQueries, step, hides);
+      shared_.d_weights_ready.wait(turn);
+      end_run_if_due(0, Tiles::kKeyGradientColumn);
+      make_d_scores(d_scores, statistics.delta + half_ * kQueries, weights);
       shared_.statistics_pipeline.release(turn);
       store_for_d_query(d_scores, turn);
     });
@@ -53,10 +65,9 @@ class BackwardSoftmax {
     return query % 4 == 0 ? float2{-four.x, -four.y} : float2{-four.z, -four.w};
   }
 
-  JAX_ATTN_DEVICE void make_weights(Weights& weights, uint32_t turn, const float* normalisers,
-                                    gpu::Step step, bool hides) const {
+  JAX_ATTN_DEVICE void make_weights(Weights& weights, const float* normalisers, gpu::Step step,
+                                    bool hides) const {
     const float2 factor = both(plan_.scale * kLog2E);
-    shared_.scores_ready.wait(turn);
     rows_.load(weights, Tiles::kScoresColumn + half_ * kQueries);
 #pragma unroll
     for (int query = 0; query < kQueries; query += 2) {
@@ -78,16 +89,15 @@ class BackwardSoftmax {
     hand_over_operand(rounded, Tiles::kScoresColumn, shared_.weights_ready);
   }
 
-  JAX_ATTN_DEVICE void make_d_scores(Rounded& d_scores, uint32_t turn, const float* deltas,
+  JAX_ATTN_DEVICE void make_d_scores(Rounded& d_scores, const float* deltas,
                                      const Weights& weights) const {
-    shared_.d_weights_ready.wait(turn);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       float d_weights[1][kRun];
       rows_.load(d_weights, Tiles::kWeightGradientColumn + half_ * kQueries + run * kRun);
 #pragma unroll
       for (int i = 0; i < kRun; i += 2) {
-        const float2 centred = ptx::add(float2{d_weights[0][i], d_weights[0][i + 1]},
+        const float2 centred = ptx::fma(float2{d_weights[0][i], d_weights[0][i + 1]}, both(gain_),
                                         negated_pair(deltas, run * kRun + i));
         const float2 pair = ptx::multiply(float2{weights[run][i], weights[run][i + 1]}, centred);
         d_scores[(run * kRun + i) / 2] = ptx::pack<Element>(pair.x, pair.y);
@@ -104,9 +114,8 @@ class BackwardSoftmax {
 
   // dQ sums over the keys, so it needs dS transposed, which only shared memory can give.
   JAX_ATTN_DEVICE void store_for_d_query(const Rounded& d_scores, uint32_t turn) const {
-    const bool stays = kBlocks == 1 || half_ == block_rank<kBlocks>();
-    const auto& panel = shared_.d_scores[stays ? half_ : Storage::kOutbox];
-    if (turn > 0) shared_.d_query_ready.wait(turn - 1);
+    const auto& panel = shared_.d_scores_of(half_);
+    if (turn > 0) shared_.d_query_ready.wait(turn - 1), shared_.d_scores_summed.wait(turn - 1);
 #pragma unroll
     for (int query = 0; query < kQueries; query += sm90::kChunkColumns) {
       const uint32_t* const words = d_scores + query / 2;
@@ -126,7 +135,7 @@ class BackwardSoftmax {
     Element* const row =
         static_cast<Element*>(is_of_keys ? params_.buffers.d_key : params_.buffers.d_value) +
         layout.offset(sequence.batch, sequence.keys.begin + key_, problem.key_head(plan_.head));
-    const float factor = is_of_keys ? plan_.scale : 1.0f;
+    const float factor = is_of_keys ? plan_.scale * BackwardBuffers::inverse_of(gain_) : 1.0f;
     if (has_sums) shared_.all_ready.wait(0);
 #pragma unroll 1
     for (int column = 0; column < layout.head_size; column += kRun) {
@@ -146,6 +155,7 @@ class BackwardSoftmax {
   const int half_;
   const TensorRows rows_;
   const int key_;
+  const float gain_;
 };
 
 }  // namespace jax_attn::sm100

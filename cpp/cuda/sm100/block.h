@@ -10,6 +10,7 @@
 #include "cuda/sm100/config.h"
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/shared_tile.h"
+#include "cuda/warp/long_sum.h"
 
 namespace jax_attn::sm100 {
 
@@ -79,6 +80,36 @@ class TensorRows {
   template <int kWords>
   JAX_ATTN_DEVICE void start_store(const uint32_t (&words)[kWords], int column = 0) const {
     ptx::start_tensor_store(address_ + column, words);
+  }
+
+  // Calls `change(pair, its first column)` on the first `kColumns`, and waits until they are
+  // stored.
+  template <int kColumns, class Change>
+  JAX_ATTN_DEVICE void update(Change change) const {
+#pragma unroll 1
+    for (int column = 0; column < kColumns; column += kRun) {
+      float values[1][kRun];
+      load(values, column);
+      uint32_t words[kRun];
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        float2 pair{values[0][i], values[0][i + 1]};
+        change(pair, column + i);
+        words[i] = ptx::bits_of(pair.x), words[i + 1] = ptx::bits_of(pair.y);
+      }
+      start_store(words, column);
+      ptx::finish_tensor_stores();  // before their registers are used again
+    }
+  }
+
+  // See warp/long_sum.h.
+  template <int kColumns, class End>
+  JAX_ATTN_DEVICE void end_run(End end, warp::EarlierRuns<kColumns>& earlier,
+                               float factor = 1.0f) const {
+    update<kColumns>([&](float2& pair, int column) {
+      earlier.collect(end, column, pair.x, factor);
+      earlier.collect(end, column + 1, pair.y, factor);
+    });
   }
 
  private:

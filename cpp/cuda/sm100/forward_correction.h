@@ -8,6 +8,13 @@ namespace jax_attn::sm100 {
 template <class Tiles>
 class ForwardCorrection {
   using Element = typename Tiles::Element;
+  using RunEnd = warp::RunEnd<Element, kTile>;
+
+  // The output's earlier runs, and what it has been rescaled by since.
+  struct EarlierOutput {
+    warp::EarlierRuns<Tiles::kHead> runs;
+    float factor = 1.0f;
+  };
 
  public:
   JAX_ATTN_DEVICE ForwardCorrection(const ForwardParams<Tiles::kHead>& params,
@@ -18,9 +25,12 @@ class ForwardCorrection {
     for_each_tile([&](int tile) { release(tile); });
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Plan& plan = shared_.queue[item];
+      EarlierOutput earlier[Tiles::kQueryTiles];
 #pragma unroll 1
-      for (int step = 1; step < plan.steps; ++step, ++note_)
-        for_each_tile([&](int tile) { correct(tile); });
+      for (int step = 1; step < plan.steps; ++step, ++note_) {
+        const RunEnd end{plan.steps - 1u - step, plan.steps - 1u};
+        for_each_tile([&](int tile) { correct(tile, end, earlier[tile]); });
+      }
       for_each_tile([&](int tile) { finish(tile, plan); });
       ++note_, outputs_ += plan.steps > 0;
       shared_.queue.pop(item);
@@ -51,28 +61,21 @@ class ForwardCorrection {
     return note;
   }
 
-  JAX_ATTN_DEVICE void correct(int tile) {
+  // FP8's own error is far above the drift of a long sum.
+  JAX_ATTN_DEVICE void correct(int tile, RunEnd end, EarlierOutput& earlier) {
     const float factor = receive(tile).factor;
-    if (ptx::any_lane(factor != 1.0f || params_.problem.rescales_always))
-      rescale(output(tile), factor);
-    release(tile);
-  }
-
-  JAX_ATTN_DEVICE static void rescale(TensorRows rows, float factor) {
-    ptx::fence_after_sync();
-#pragma unroll 1
-    for (int column = 0; column < Tiles::kHead; column += kRun) {
-      float values[1][kRun];
-      rows.load(values, column);
-      uint32_t words[kRun];
-#pragma unroll
-      for (int i = 0; i < kRun; i += 2) {
-        const float2 scaled = ptx::multiply(float2{values[0][i], values[0][i + 1]}, both(factor));
-        words[i] = ptx::bits_of(scaled.x), words[i + 1] = ptx::bits_of(scaled.y);
-      }
-      rows.start_store(words, column);
-      ptx::finish_tensor_stores();  // before their registers are used again
+    if (ptx::any_lane(factor != 1.0f || params_.problem.rescales_always)) {
+      ptx::fence_after_sync();
+      output(tile).template update<Tiles::kHead>(
+          [=](float2& pair, int) { pair = ptx::multiply(pair, both(factor)); });
+      if constexpr (!Tiles::kInFloat8) earlier.factor *= factor;
     }
+    if (!Tiles::kInFloat8 && end) [[unlikely]] {
+      ptx::fence_after_sync();
+      output(tile).end_run(end, earlier.runs, earlier.factor);
+      earlier.factor = 1.0f;
+    }
+    release(tile);
   }
 
   JAX_ATTN_DEVICE void finish(int tile, const gpu::Plan& plan) {

@@ -9,15 +9,18 @@ bool try_to_launch(const Problem& problem, const BackwardBuffers& buffers,
                    cuda::StatisticsArrays statistics, cuda::LaunchContext context) {
   const TileSlots slots{problem, Side::kQueries, Tiles::kStreamed};
   const int64_t all_heads = int64_t{problem.batch} * problem.query_heads;
-  const int64_t floats = all_heads * slots.live_count() * QuerySums<Tiles>::kTileFloats;
+  using Sums = QuerySums<Tiles>;
+  const auto fragments =
+      gpu::checked_groups<typename Sums::Fragments>(problem, Side::kQueries, all_heads);
+  const int64_t floats = all_heads * fragments.per_plane * Sums::kFragmentFloats;
   if (!context.workspace.has_room_for<float>(floats)) return false;
-  const QuerySums<Tiles> sums{context.workspace.take<float>(floats), slots.live_count()};
+  const Sums sums{context.workspace.take<float>(floats), fragments};
   cuda::fill_with_zeros(sums.data, floats * sizeof(float), context.stream);
 
   launch_backward<Tiles>(problem, buffers, statistics, context, sums);
   cuda::launch("the kernel that finishes dQ", finish_query_gradient_kernel<Tiles>,
                {gpu::checked_work_count(all_heads * slots.count()), Tiles::kThreads},
-               context.stream, FinishParams<Tiles>{problem, sums, buffers.d_query, slots.count()});
+               context.stream, FinishParams<Tiles>{problem, sums, buffers, slots.count()});
   return true;
 }
 

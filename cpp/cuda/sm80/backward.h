@@ -11,6 +11,7 @@
 #include "cuda/sm80/query_sums.h"
 #include "cuda/sm80/side_tiles.h"
 #include "cuda/sm80/staged_bias.h"
+#include "cuda/warp/long_sum.h"
 #include "cuda/warp/softmax_gradient.h"
 
 namespace jax_attn::sm80 {
@@ -34,6 +35,12 @@ class BackwardBlock {
   static constexpr bool kHoldsKeys = Tiles::kSide == Side::kKeys;
   static constexpr int kChannels = Tiles::kHeadSize / Tiles::kChannelWarps;
   static constexpr int kValueChannels = Tiles::kValueSize / Tiles::kChannelWarps;
+
+  using HeldGradient = WeightedSum<Element, kChannels>;
+  using ValueGradient = WeightedSum<Element, kValueChannels>;
+  using RunEnd = warp::RunEnd<Element, Tiles::kStreamed>;
+  using EarlierRuns =
+      warp::EarlierRuns<HeldGradient::kSize + kHoldsKeys * ValueGradient::kSize>[kFragments];
 
   static constexpr int kNoStage = -1;
 
@@ -59,6 +66,7 @@ class BackwardBlock {
         plan_(shared.plan),
         rows_(params.problem, plan_),
         scale_(plan_.scale),
+        gain_(params.buffers.template gain_in<Element>(plan_.sequence.batch)),
         first_channel_(Tiles::kChannelWarps == 1 ? 0
                                                  : warp::index() / Tiles::kRowWarps * kChannels) {
     clear(d_held_);
@@ -70,10 +78,12 @@ class BackwardBlock {
       start_held_load<Tiles::kThreads>(shared_.held, side_rows(Tiles::kSide, plan_.head),
                                        plan_.first_row);
       const int heads = kHoldsKeys ? params_.work.heads_per_item : 1;
+      EarlierRuns earlier;
+      RunEnd end = RunEnd::before(plan_.steps);
 #pragma unroll 1
       for (int member = 0; member < heads; ++member) {
         if (member > 0) ptx::sync_block();
-        sweep(plan_.head + member);
+        sweep(plan_.head + member, end, earlier);
       }
     }
     store_gradients();
@@ -91,13 +101,13 @@ class BackwardBlock {
 
   JAX_ATTN_DEVICE auto per_query(Statistic statistic, int fragment, int stage) const {
     if constexpr (kHoldsKeys) {
-      return warp::PerColumn{shared_.statistics[stage][statistic]};
+      return warp::PerColumn<>{shared_.statistics[stage][statistic]};
     } else {
       return row_statistics_[fragment][statistic];
     }
   }
 
-  JAX_ATTN_DEVICE void sweep(int head) {
+  JAX_ATTN_DEVICE void sweep(int head, RunEnd& end, EarlierRuns& earlier) {
     const FeedOf<decltype(shared_.streamed), Tiles::kThreads> streamed(
         side_rows(other(Tiles::kSide), head));
     const float* const own_statistic = statistic_to_copy(head);
@@ -123,19 +133,31 @@ class BackwardBlock {
           if (Tiles::kSumsQueries || !rows_.see_nothing_of(step)) accumulate(head, step, stage);
           if (last_stage != kNoStage) add_query_gradient(head, last_stage, last_query);
           last_stage = stage, last_query = step.first;
+          if (end.after_step()) [[unlikely]]
+            end_run(end, earlier);
         });
     if (!Tiles::kSumsQueries || last_stage == kNoStage) return;
     ptx::sync_block();
     add_query_gradient(head, last_stage, last_query);
   }
 
+  JAX_ATTN_DEVICE void end_run(RunEnd end, EarlierRuns& earlier) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      earlier[i].collect(end, 0, d_held_[i]);
+      if constexpr (kHoldsKeys) earlier[i].collect(end, HeldGradient::kSize, d_value_[i]);
+    }
+  }
+
   // It trails by a step, so that the barrier which brings the next tiles also brings everyone's dS.
   JAX_ATTN_DEVICE void add_query_gradient(int head, int stage, int first_query) const {
     if constexpr (Tiles::kSumsQueries) {
-      const QuerySums<Tiles>& sums = params_.query_sums;
-      float* const own = sums.own(params_.problem, plan_.sequence, plan_.place.sequence, head);
-      shared_.d_scores[stage].add_product(shared_.held.for_scores,
-                                          own + sums.tile_offset(first_query));
+      const Problem& problem = params_.problem;
+      float* const row_sums = params_.buffers.centring.row_sums;
+      shared_.d_scores[stage].add_product(
+          shared_.held.for_scores, first_query,
+          params_.query_sums.own(problem, plan_.sequence, plan_.place.sequence, head),
+          row_sums ? row_sums + problem.row_offset(plan_.sequence, head) : nullptr);
     }
   }
 
@@ -157,6 +179,25 @@ class BackwardBlock {
         step.first + static_cast<int>(thread % Tiles::kStreamed) >= 0);
   }
 
+  JAX_ATTN_DEVICE bool hides(gpu::Step step) const {
+    return step.partial || !rows_.see_all_of(step);
+  }
+
+  JAX_ATTN_DEVICE warp::ElementBits visible(int fragment, int head, gpu::Step step) const {
+    return rows_.tile(fragment, head, step).template visible<Features>(step.partial);
+  }
+
+  // The kernel that gives all gradients takes no soft cap.
+  JAX_ATTN_DEVICE auto cap_terms(int fragment, int head, gpu::Step step) {
+    if constexpr (kHoldsKeys) {
+      return warp::IgnoreCapTerms{};
+    } else {
+      const bool tests = Features::has(params_.problem, gpu::kSoftCap) && hides(step);
+      return typename warp::HeldRowSums<Features>::CapTerms{
+          row_sums_[fragment], tests ? visible(fragment, head, step) : warp::ElementBits{}};
+    }
+  }
+
   JAX_ATTN_DEVICE void accumulate(int head, gpu::Step step, int stage) {
     const auto& streamed = shared_.streamed[stage];
     Scores scores[kFragments], d_weights[kFragments];
@@ -169,12 +210,10 @@ class BackwardBlock {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i)
       differentiate_softmax(head, step, stage, i, scores[i], d_weights[i]);
-    if (step.partial || !rows_.see_all_of(step)) {
+    if (hides(step)) {
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        warp::hide_gradient(rows_.tile(i, head, step).template visible<Features>(step.partial),
-                            scores[i], d_weights[i]);
-      }
+      for (int i = 0; i < kFragments; ++i)
+        warp::hide_gradient(visible(i, head, step), scores[i], d_weights[i]);
     }
 
     warp::Operand<Element, Tiles::kStreamed> weights[kFragments], d_scores[kFragments];
@@ -182,6 +221,7 @@ class BackwardBlock {
     for (int i = 0; i < kFragments; ++i) {
       weights[i].round_from(scores[i]);
       d_scores[i].round_from(d_weights[i]);
+      if constexpr (!kHoldsKeys) row_sums_[i].template add</*kInTf32=*/!Math::kSplit>(d_scores[i]);
       if constexpr (Tiles::kSumsQueries)
         shared_.d_scores[stage].write(d_scores[i], rows_.first_in_tile(i));
     }
@@ -191,7 +231,7 @@ class BackwardBlock {
   }
 
   JAX_ATTN_DEVICE void differentiate_softmax(int head, gpu::Step step, int stage, int fragment,
-                                             Scores& scores, Scores& d_weights) const {
+                                             Scores& scores, Scores& d_weights) {
     const auto tile = rows_.tile(fragment, head, step);
     const auto add_bias = [&](Scores& own, float factor) {
       if constexpr (Tiles::kStagesBias) {
@@ -201,11 +241,11 @@ class BackwardBlock {
         warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
       }
     };
-    const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn, warp::PerRow>>
+    const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn<>, warp::PerRow>>
         statistics{per_query(kNormaliser, fragment, stage), per_query(kDelta, fragment, stage)};
-    warp::softmax_gradient<Features, Scores>(params_.problem, scale_,
+    warp::softmax_gradient<Features, Scores>(params_.problem, scale_, gain_,
                                              tile.template kept<Features>(), statistics, add_bias)
-        .differentiate(scores, d_weights);
+        .differentiate(scores, d_weights, cap_terms(fragment, head, step));
   }
 
   JAX_ATTN_DEVICE void store_gradients() {
@@ -213,11 +253,16 @@ class BackwardBlock {
     const BackwardBuffers& buffers = params_.buffers;
     if constexpr (kHoldsKeys) {
       const int head = problem.key_head(plan_.head);
-      store(buffers.d_key, problem.key_layout(), head, d_held_, scale_);
+      store(buffers.d_key, problem.key_layout(), head, d_held_, scale_ * buffers.inverse_of(gain_));
       store(buffers.d_value, problem.value_layout(), head, d_value_, problem.dropout.gain);
     } else {
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        row_sums_[i].template correct<Element>(d_held_[i], problem, buffers, plan_.sequence,
+                                               plan_.head, rows_.first(i), first_channel_);
+      }
       store(buffers.d_query, problem.query_layout(), plan_.head, d_held_,
-            problem.query_gradient_scale());
+            buffers.query_gradient_factor(problem, plan_.sequence.batch));
     }
   }
 
@@ -238,10 +283,12 @@ class BackwardBlock {
   const gpu::Plan& plan_;
   const WarpRows<Tiles> rows_;
   const float scale_;
+  const float gain_;
   const int first_channel_;
   warp::PerRow row_statistics_[kFragments][kStatistics];  // unused if it holds keys
-  WeightedSum<Element, kChannels> d_held_[kFragments];
-  WeightedSum<Element, kValueChannels> d_value_[kFragments];  // unused unless it holds keys
+  warp::HeldRowSums<Features> row_sums_[kFragments];      // likewise
+  HeldGradient d_held_[kFragments];
+  ValueGradient d_value_[kFragments];  // unused unless it holds keys
 };
 
 template <class Tiles>

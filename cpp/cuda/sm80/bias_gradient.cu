@@ -118,6 +118,7 @@ class BiasGradientBlock {
         warp::PerRow::read(params_.statistics.delta, tile)};
     const warp::PerRow lse = warp::PerRow::read(params_.buffers.lse, tile);
     const float scale = problem.scale(term.corner.batch);
+    const float gain = params_.buffers.template gain_in<Element>(term.corner.batch);
     Scores scores[1], d_weights[1];
     clear(scores);
     clear(d_weights);
@@ -141,7 +142,7 @@ class BiasGradientBlock {
           [&](float& x, int row, int column) { x = ptx::fma(x, factor, bias_.at(row, column)); });
       warp::subtract_log_sum(own, lse);
     };
-    warp::softmax_gradient<Features, Scores>(problem, scale, tile.template kept<Features>(),
+    warp::softmax_gradient<Features, Scores>(problem, scale, gain, tile.template kept<Features>(),
                                              statistics, add_bias)
         .template differentiate<GradientOf::kBias>(scores[0], d_weights[0]);
     const Interval unmasked =
@@ -150,7 +151,9 @@ class BiasGradientBlock {
         !unmasked.contains(Interval::of_size(tile.first_column, kBiasTile))) {
       warp::hide_gradient(tile.template visible<Features>(true), d_weights[0]);
     }
-    sums_.for_each([&](float& sum, int row, int column) { sum += d_weights[0].at(row, column); });
+    sums_.for_each([&](float& sum, int row, int column) {
+      sum += d_weights[0].at(row, column) * BackwardBuffers::inverse_of(gain);
+    });
   }
 
   JAX_ATTN_DEVICE void store() {

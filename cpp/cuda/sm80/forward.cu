@@ -23,6 +23,7 @@ class ForwardBlock {
   using Scores = typename Tiles::Scores;
   using Features = typename Tiles::Features;
   using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(gpu::kBias)>;
+  using Out = WeightedSum<Element, Tiles::kValueSize>;
   static constexpr int kFragments = Tiles::kFragments;
 
  public:
@@ -76,6 +77,8 @@ class ForwardBlock {
     const FeedOf<decltype(shared_.value), Tiles::kThreads> values(input_rows<Element>(
         buffers.value, problem.value_layout(), sequence, Side::kKeys, key_head));
     const auto bias = bias_feed<Tiles>(problem, plan_, plan_.head);
+    typename Softmax::template EarlierOutput<Out> earlier[kFragments];
+    auto end = Softmax::RunEnd::before(plan_.steps);
     for_each_step<Tiles>(
         params_.work, plan_, plan_.head,
         [&](gpu::Step step, int stage, auto is_ragged) {
@@ -86,6 +89,10 @@ class ForwardBlock {
         },
         [&](gpu::Step step, int stage, bool is_first) {
           if (!rows_.see_nothing_of(step)) absorb(step, stage, is_first);
+          if (end.after_step()) [[unlikely]] {
+#pragma unroll
+            for (int i = 0; i < kFragments; ++i) softmax_[i].end_run(end, out_[i], earlier[i]);
+          }
         });
   }
 
@@ -140,7 +147,7 @@ class ForwardBlock {
   const float raw_scale_;
   const LogitScale scale_;
   Softmax softmax_[kFragments];
-  WeightedSum<Element, Tiles::kValueSize> out_[kFragments];
+  Out out_[kFragments];
 };
 
 template <class Tiles>

@@ -5,6 +5,7 @@
 
 #include "core/slots.h"
 #include "cuda/sm80/block.h"
+#include "cuda/warp/centring.h"
 
 namespace jax_attn::sm80 {
 
@@ -25,33 +26,34 @@ struct QueryShare {
   JAX_ATTN_DEVICE static int first_channel() { return own_warp() % kChannelWarps * kChannels; }
 };
 
-// dQ in fp32, a tile for each slot of queries that can be live. A tile is in the order of the
-// registers that hold it, so that every addition is fully coalesced.
+// dQ in fp32, by fragments of 16 queries. Each is in the order of the registers that hold it, so
+// that every addition is fully coalesced.
 template <class Tiles>
 struct QuerySums {
-  static constexpr int kTileFloats = Tiles::kStreamed * Tiles::kHeadSize;
+  using Fragments = RowGroups<warp::kRows>;
+  static constexpr int kFragmentFloats = warp::kRows * Tiles::kHeadSize;
 
   float* data;
-  int slots;
+  Fragments fragments;
 
-  // The thread's `index`-th value is at offset(index) from here.
+  // This thread's first value in the first fragment of a sequence.
   JAX_ATTN_DEVICE float* own(const Problem& problem, const Sequence& sequence, int sequence_index,
                              int head) const {
-    const int first_slot = TileSlots{problem, Side::kQueries, Tiles::kStreamed}.first_of(
-        sequence.queries.begin, sequence_index);
-    const int64_t tile =
-        (int64_t{sequence.batch} * problem.query_heads + head) * slots + first_slot;
-    return data + tile * kTileFloats + ptx::held_thread_index() * ptx::kReductionWidth;
+    const int64_t first = fragments.first_of_queries(problem, sequence, sequence_index, head);
+    return data + first * kFragmentFloats + QueryShare<Tiles>::first_channel() * warp::kRows +
+           held_lane() * ptx::kReductionWidth;
   }
 
-  JAX_ATTN_DEVICE static int offset(int index) {
-    constexpr int kWidth = ptx::kReductionWidth;
-    return index / kWidth * kWidth * Tiles::kThreads + index % kWidth;
-  }
-
-  // From a sequence's first tile to the one that begins at this query.
-  JAX_ATTN_DEVICE static int64_t tile_offset(int first_query) {
-    return int64_t{uint32_t(first_query + Tiles::kStreamed - 1) / Tiles::kStreamed} * kTileFloats;
+  // Calls `visit(address, values)` for each of the thread's vectors in the fragment that begins at
+  // this query, unless that lies before the sequence.
+  template <class Sums, class Visit>
+  JAX_ATTN_DEVICE static void for_each_vector(float* own, int first_query, Sums& sums,
+                                              Visit visit) {
+    const int64_t fragment = Fragments::from(first_query);
+    if (fragment < 0) return;
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; i += ptx::kReductionWidth)
+      visit(own + fragment * kFragmentFloats + i * warp::kThreads, sums.values + i);
   }
 };
 
@@ -80,10 +82,15 @@ class ScoreGradientTile {
     }
   }
 
-  // Once every warp has written: adds this warp's share of dS' * keys to a tile of QuerySums.
+  // Once every warp has written: adds this warp's share of dS' * keys to QuerySums, and the sums of
+  // the rows of dS' to the sequence's `row_sums`, if there are any.
   template <class Keys>
-  JAX_ATTN_DEVICE void add_product(const Keys& keys, float* own_sums) const {
+  JAX_ATTN_DEVICE void add_product(const Keys& keys, int first_query, float* own_sums,
+                                   float* row_sums) const {
     typename Share::Sums sums[Share::kFragments];
+    float totals[Share::kFragments][4] = {};
+    const uint32_t ones = ptx::pack<Element>(1.0f, 1.0f);
+    const bool sums_rows = row_sums && Share::first_channel() == 0;
     clear(sums);
     const uint32_t lane = held_lane();
     const auto left = tile_.cursor(lane / 16 * 8 + lane % 8,
@@ -95,11 +102,18 @@ class ScoreGradientTile {
       for (int i = 0; i < Share::kFragments; ++i)
         ptx::load_matrices_transposed(a[i].high, left.at(depth, 2 * i));
       add_paired_rows(sums, a, keys, Share::first_channel() / kChunkElements, depth);
+#pragma unroll
+      for (int i = 0; i < Share::kFragments; ++i) {
+        if (sums_rows) ptx::mma<Element>(totals[i], a[i].high, ones, ones);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < Share::kFragments * Share::Sums::kSize; i += ptx::kReductionWidth) {
-      ptx::reduce_add_widest(own_sums + QuerySums<Tiles>::offset(i),
-                             sums[i / Share::Sums::kSize].values + i % Share::Sums::kSize);
+    for (int i = 0; i < Share::kFragments; ++i) {
+      const int first = first_query + Share::first_query() + i * warp::kRows;
+      QuerySums<Tiles>::for_each_vector(
+          own_sums, first, sums[i],
+          [](float* address, const float* values) { ptx::reduce_add_widest(address, values); });
+      if (sums_rows) warp::add_row_totals(row_sums, first, totals[i]);
     }
   }
 
@@ -111,11 +125,11 @@ template <class Tiles>
 struct FinishParams {
   Problem problem;
   QuerySums<Tiles> sums;
-  void* d_query;
+  BackwardBuffers buffers;
   int slots;  // of queries, live or not
 };
 
-// Scales and rounds one tile of the sums. Neighbouring blocks take neighbouring heads.
+// Corrects, scales and rounds one tile of the sums. Neighbouring blocks take neighbouring heads.
 template <class Tiles>
 __global__ void __launch_bounds__(Tiles::kThreads)
     finish_query_gradient_kernel(const __grid_constant__ FinishParams<Tiles> params) {
@@ -126,29 +140,36 @@ __global__ void __launch_bounds__(Tiles::kThreads)
   const int batch = ptx::block_index() / problem.query_heads / params.slots;
   const HeldTile tile = TileSlots{problem, Side::kQueries, Tiles::kStreamed}.tile_in(batch, slot);
 
+  const BackwardBuffers& buffers = params.buffers;
+  const int first_query = tile.rows.begin + Share::first_query();
+
   typename Share::Sums sums[Share::kFragments];
   clear(sums);
   if (tile.rows.begin < tile.sequence.live(Side::kQueries)) {
-    const float* const own = params.sums.own(problem, tile.sequence, tile.place.sequence, head) +
-                             params.sums.tile_offset(tile.rows.begin);
+    float* const own = params.sums.own(problem, tile.sequence, tile.place.sequence, head);
 #pragma unroll
-    for (int i = 0; i < Share::kFragments * Share::Sums::kSize; i += ptx::kReductionWidth) {
-      uint32_t words[ptx::kReductionWidth];
-      ptx::load_global_words(words, own + params.sums.offset(i));
+    for (int i = 0; i < Share::kFragments; ++i) {
+      params.sums.for_each_vector(own, first_query + i * warp::kRows, sums[i],
+                                  [](const float* address, float* values) {
+                                    uint32_t words[ptx::kReductionWidth];
+                                    ptx::load_global_words(words, address);
 #pragma unroll
-      for (int j = 0; j < ptx::kReductionWidth; ++j) {
-        sums[i / Share::Sums::kSize].values[i % Share::Sums::kSize + j] =
-            ptx::float_from(words[j]) * problem.query_gradient_scale();
-      }
+                                    for (int j = 0; j < ptx::kReductionWidth; ++j)
+                                      values[j] = ptx::float_from(words[j]);
+                                  });
     }
   }
-  const auto target = warp::GlobalRows<typename Tiles::Element>::of(
-      params.d_query, problem.query_layout(), batch, head, tile.sequence.queries);
+  using Element = typename Tiles::Element;
+  const auto target = warp::GlobalRows<Element>::of(buffers.d_query, problem.query_layout(), batch,
+                                                    head, tile.sequence.queries);
 #pragma unroll
   for (int i = 0; i < Share::kFragments; ++i) {
-    warp::store(target.from(tile.rows.begin + Share::first_query() + i * warp::kRows,
-                            Share::first_channel()),
-                sums[i]);
+    const int first = first_query + i * warp::kRows;
+    warp::subtract_centres<Element>(sums[i], problem, buffers, tile.sequence, head, first,
+                                    Share::first_channel(),
+                                    [](const CentredRow& row, int) { return row.excess(); });
+    sums[i].scale(buffers.query_gradient_factor(problem, batch));
+    warp::store(target.from(first, Share::first_channel()), sums[i]);
   }
 }
 

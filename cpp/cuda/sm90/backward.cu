@@ -61,7 +61,7 @@ void launch(BackwardCall call) {
 
   call.launch_pass<Tiles>("the kernel that finishes dQ",
                           query_gradient_kernel<Element, ScratchFor<Tiles>>, scratch,
-                          sizeof(SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>));
+                          sizeof(Correction<Element>[Tiles::kStreamed]));
   if (scratch.key_gradient) {
     launch_rounding<Element>(scratch.key_gradient, call.buffers.d_key, problem.key_layout(),
                              stream);

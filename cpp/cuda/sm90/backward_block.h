@@ -47,13 +47,20 @@ struct BackwardParams {
 struct alignas(16) BackwardStep {
   gpu::Step place;
   int head;
-  int scratch_index;
+  int first_pair;  // of the head's queries in this sequence, among the sums of dQ
 };
+
+// The idle warps of the producer's warpgroup that sum the rows of dS.
+template <class Tiles>
+inline constexpr int kSummingWarps = Tiles::kOneSided            ? 0
+                                     : Tiles::kStreamed % 3 == 0 ? 3
+                                                                 : 2;
 
 // The barriers around the tiles of P and dS that the warpgroups write for one another.
 //
 // Two buffers need no second barrier. A warp announces a step only when its products on the step
-// before have finished, so whoever has awaited a step may write the next one's buffer.
+// before have finished, so whoever has awaited a step may write the next one's buffer. The warps
+// that only read dS announce their steps too, by the same rule.
 class Exchange {
  public:
   static constexpr int kBuffers = 2;
@@ -79,6 +86,8 @@ struct BackwardStorage {
   using HeldTile = SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize>;
   using Streamed = SideTiles<Element, Tiles::kStreamed, Tiles>;
   using ScoreTile = SharedTile<Element, Tiles::kStreamed, Tiles::kHeld>;
+  using Statistics = typename ScratchFor<Tiles>::Statistics;
+  static constexpr int kStatisticsGroups = Tiles::kStreamed / Statistics::kQueries;
 
   // The tile for the scores is needed until an item's very end. The other is free a step earlier,
   // which leaves the time to refill it.
@@ -87,8 +96,7 @@ struct BackwardStorage {
   Streamed streamed[Tiles::kStages];
   OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
   OnlyIf<BackwardShape<Tiles>::kSharedRows, ScoreTile[Exchange::kBuffers]> weights;
-  OnlyIf<Tiles::kSide == Side::kKeys, typename ScratchFor<Tiles>::Statistics[Tiles::kStages]>
-      statistics;
+  OnlyIf<Tiles::kSide == Side::kKeys, Statistics[Tiles::kStages][kStatisticsGroups]> statistics;
   BackwardStep steps[Tiles::kStages];
 
   Pipeline<Tiles::kHeldStages> held_pipeline;
@@ -101,9 +109,9 @@ struct BackwardStorage {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
     held_pipeline.initialise(kWarps);
     held_for_weights_pipeline.initialise(kWarps);
-    pipeline.initialise(kWarps);
-    exchange.initialise(kWarps);
-    queue.initialise(kWarps);
+    pipeline.initialise(kWarps + kSummingWarps<Tiles>);
+    exchange.initialise(kWarps + kSummingWarps<Tiles>);
+    queue.initialise(kWarps + kSummingWarps<Tiles>);
   }
 };
 

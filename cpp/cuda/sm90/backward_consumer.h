@@ -45,6 +45,7 @@ class BackwardConsumer {
   using Scores = typename Operations::Scores;
   using Contents = typename Operations::Contents;
   using RoundedScores = typename Operations::RoundedScores;
+  using QueryPlace = typename Operations::QueryPlace;
   using FirstPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 0>;
   using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
   static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
@@ -52,9 +53,14 @@ class BackwardConsumer {
 
   // Some or all of dQ trails by a step.
   JAX_ATTN_DEVICE void sweep(Operations& operations) {
-    int trailing = step<false>(operations, 0);
+    const uint32_t steps = end_ - step_;
+    typename Operations::EarlierRuns earlier;
+    QueryPlace trailing = step<false>(operations, {});
 #pragma unroll 1
-    while (step_ != end_) trailing = step<true>(operations, trailing);
+    while (step_ != end_) {
+      trailing = step<true>(operations, trailing);
+      operations.end_run_if_due(end_ - step_, steps - 1, earlier);
+    }
 
     if constexpr (!kSharedRows) {
       turns_.pass();
@@ -65,16 +71,16 @@ class BackwardConsumer {
   }
 
   template <class Part>
-  JAX_ATTN_DEVICE void add_last_part(Operations& operations, int scratch_index) {
+  JAX_ATTN_DEVICE void add_last_part(Operations& operations, QueryPlace place) {
     Part part;
     operations.start_query_gradient(step_ - 1, part);
     finish_products<0>();
-    operations.add_query_gradient(part, scratch_index);
+    operations.add_query_gradient(part, place);
   }
 
-  // Takes the previous step's scratch index, and returns this one's.
+  // Takes the place of the previous step's queries, and returns that of its own.
   template <bool kHasPrevious>
-  JAX_ATTN_DEVICE int step(Operations& operations, int trailing) {
+  JAX_ATTN_DEVICE QueryPlace step(Operations& operations, QueryPlace trailing) {
     if constexpr (kSharedRows) {
       return step_together<kHasPrevious>(operations, trailing);
     } else if constexpr (Tiles::kOneScoreTile) {
@@ -88,7 +94,7 @@ class BackwardConsumer {
   // long been written. A turn is five products in a row: dQ of the previous step, dV and dK of this
   // one, and both score products of the next. It is passed before the last, as that takes time.
   template <bool kHasPrevious>
-  JAX_ATTN_DEVICE int step_in_one_turn(Operations& operations, int trailing) {
+  JAX_ATTN_DEVICE QueryPlace step_in_one_turn(Operations& operations, QueryPlace trailing) {
     static_assert(!kHasSecondPart, "a turn has room for one part of dQ");
     Scores scores, d_weights;
     const Contents contents = operations.start_scores(step_, scores);
@@ -113,13 +119,13 @@ class BackwardConsumer {
     shared_.exchange.announce(step_);
     if constexpr (kHasPrevious) operations.add_query_gradient(d_query, trailing);
     operations.finish_gradients(step_++);
-    return contents.step.scratch_index;
+    return QueryPlace::of(contents);
   }
 
   // The same products where only one tile of scores fits. dP waits until P has been rounded, and
   // dK takes dS from shared memory, which leaves the registers to dQ.
   template <bool kHasPrevious>
-  JAX_ATTN_DEVICE int step_in_two_turns(Operations& operations, int trailing) {
+  JAX_ATTN_DEVICE QueryPlace step_in_two_turns(Operations& operations, QueryPlace trailing) {
     Scores scores, d_weights;
     RoundedScores weights, d_scores;
     const Contents contents = operations.start_scores(step_, scores);
@@ -153,13 +159,13 @@ class BackwardConsumer {
     shared_.exchange.announce(step_);
     if constexpr (kHasPrevious) operations.add_query_gradient(second, trailing);
     operations.finish_gradients(step_++);
-    return contents.step.scratch_index;
+    return QueryPlace::of(contents);
   }
 
   // Both warpgroups have the same keys, and all three gradients need the other's P or dS. L2 takes
   // most of a step for the additions to dQ, so its two parts are half a step apart.
   template <bool kHasPrevious>
-  JAX_ATTN_DEVICE int step_together(Operations& operations, int trailing) {
+  JAX_ATTN_DEVICE QueryPlace step_together(Operations& operations, QueryPlace trailing) {
     SecondPart second;
     Scores scores, d_weights;
     if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, second);
@@ -184,9 +190,9 @@ class BackwardConsumer {
     operations.start_value_gradient(step_, all_weights.columns());
     operations.start_held_gradient(step_, all_d_scores.columns());
     finish_products<2>();
-    operations.add_query_gradient(first, contents.step.scratch_index);
+    operations.add_query_gradient(first, QueryPlace::of(contents));
     operations.finish_gradients(step_++);
-    return contents.step.scratch_index;
+    return QueryPlace::of(contents);
   }
 
   // Only the held side's gradients, so the warpgroups exchange nothing. A turn is this step's
@@ -204,9 +210,12 @@ class BackwardConsumer {
     operations.start_weight_gradient(step_, first_d_weights);
     operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights,
                                      d_scores);
+    const uint32_t steps = end_ - step_;
+    typename Operations::EarlierRuns earlier;
 #pragma unroll 1
     while (step_ + 1 != end_) {
       Scores scores, d_weights;
+      operations.end_run_if_due(end_ - step_ - 2, steps - 1, earlier);
       start_gradients();
       const Contents contents = operations.start_scores(step_ + 1, scores);
       operations.template finish_gradients<1>(step_++);  // which frees the registers for dP

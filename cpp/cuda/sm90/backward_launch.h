@@ -5,6 +5,7 @@
 #include "cuda/sm90/backward_consumer.h"
 #include "cuda/sm90/backward_passes.h"
 #include "cuda/sm90/backward_producer.h"
+#include "cuda/sm90/backward_row_sums.h"
 #include "cuda/sm90/specialised_block.h"
 
 namespace jax_attn::sm90 {
@@ -13,7 +14,7 @@ template <class Element, class Tiles>
 __global__ void __launch_bounds__(BackwardRoles::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams<Tiles> params) {
   run_specialised_block<BackwardRoles, BackwardProducer<Element, Tiles>,
-                        BackwardConsumer<Element, Tiles>>(params);
+                        BackwardConsumer<Element, Tiles>, RowSummingWarp<Element, Tiles>>(params);
 }
 
 // One call's arguments. Each kernel's tables are taken from a copy of the context, so that the next
@@ -26,14 +27,11 @@ struct BackwardCall {
 
   template <class Tiles>
   ScratchFor<Tiles> take_scratch() {
-    ScratchFor<Tiles> scratch{};
-    scratch.slots = query_slots<Tiles>().live_count();
-    const int tiles = gpu::checked_work_count(all_heads() * scratch.slots);
-    scratch.statistics = context.workspace.take<typename ScratchFor<Tiles>::Statistics>(tiles);
-    if constexpr (!Tiles::kOneSided) {
-      scratch.query_gradient =
-          context.workspace.take<typename ScratchFor<Tiles>::GradientTile>(tiles);
-    }
+    using Scratch = ScratchFor<Tiles>;
+    Scratch scratch{};
+    scratch.statistics = take_groups<typename Scratch::Statistics>(scratch.statistics_groups);
+    if constexpr (!Tiles::kOneSided)
+      scratch.query_gradient = take_groups<typename Scratch::GradientPair>(scratch.pairs);
     return scratch;
   }
 
@@ -50,7 +48,7 @@ struct BackwardCall {
   template <class Tiles, class Params>
   void launch_pass(const char* name, void (*kernel)(Params), const ScratchFor<Tiles>& scratch,
                    int shared_bytes, int* claimed = nullptr) const {
-    const int slots = query_slots<Tiles>().count();
+    const int slots = TileSlots{problem, Side::kQueries, Tiles::kStreamed}.count();
     cuda::launch(name, kernel,
                  {gpu::checked_work_count(all_heads() * slots), kPassThreads, shared_bytes},
                  context.stream, Params{problem, buffers, scratch, statistics, claimed, slots});
@@ -86,9 +84,10 @@ struct BackwardCall {
   int64_t all_heads() const { return int64_t{problem.batch} * problem.query_heads; }
 
  private:
-  template <class Tiles>
-  TileSlots query_slots() const {
-    return {problem, Side::kQueries, Tiles::kStreamed};
+  template <class T, class Groups>
+  T* take_groups(Groups& groups) {
+    groups = gpu::checked_groups<Groups>(problem, Side::kQueries, all_heads());
+    return context.workspace.take<T>(all_heads() * groups.per_plane);
   }
 
   SideMaps maps(Side side, int rows) const {

@@ -13,7 +13,9 @@
 
 #include "cuda/sm90/backward_block.h"
 #include "cuda/sm90/matmul.h"
+#include "cuda/warp/centring.h"
 #include "cuda/warp/global_rows.h"
+#include "cuda/warp/long_sum.h"
 #include "cuda/warp/softmax_gradient.h"
 
 namespace jax_attn::sm90 {
@@ -32,7 +34,17 @@ class BackwardOperations {
   // What is read of a stage before its products start, behind which a read would wait long.
   struct Contents {
     BackwardStep step;
-    OnlyIf<kStagesWords, warp::PerColumn::Loaded<Scores::kThreadColumns>> words;
+    OnlyIf<kStagesWords, warp::ColumnValues<Scores::kThreadColumns>> words;
+  };
+
+  // Where a step's queries lie among the sums of dQ.
+  struct QueryPlace {
+    int first;
+    int first_pair;
+
+    JAX_ATTN_DEVICE static QueryPlace of(const Contents& contents) {
+      return {contents.step.place.first, contents.step.first_pair};
+    }
   };
 
   JAX_ATTN_DEVICE BackwardOperations(const BackwardParams<Tiles>& params, Storage& shared,
@@ -42,7 +54,8 @@ class BackwardOperations {
         plan_(plan),
         consumer_(consumer),
         held_(shared.held[held_stage]),
-        scale_(plan.scale) {
+        scale_(plan.scale),
+        gain_(params.buffers.template gain_in<Element>(plan.sequence.batch)) {
     const Interval rows =
         Interval::of_size(plan.first_row + Shape::first_row(consumer), kWarpgroupRows);
     const Interval seen = plan.sequence.with_rows(Tiles::kSide).seen_by_all(rows);
@@ -82,11 +95,13 @@ class BackwardOperations {
   // Finishes both of those products, and derives P and dS from them.
   JAX_ATTN_DEVICE void differentiate_softmax(uint32_t step, const Contents& contents,
                                              Scores& scores, Scores& d_weights,
-                                             RoundedScores& weights,
-                                             RoundedScores& d_scores) const {
-    softmax<1, 0>(step, contents, scores, d_weights).differentiate(scores, d_weights);
+                                             RoundedScores& weights, RoundedScores& d_scores) {
+    const auto gradient = softmax<1, 0>(step, contents, scores, d_weights);
+    gradient.differentiate(scores, d_weights,
+                           cap_terms(gradient.products.tile, gradient.products.visible));
     if constexpr (kHoldsKeys) weights.round_from(scores);
     d_scores.round_from(d_weights);
+    if constexpr (!kHoldsKeys) row_sums_.add(d_scores);
   }
 
   // Its two halves may be taken apart. The numbers are of the products that follow each of its own.
@@ -107,8 +122,8 @@ class BackwardOperations {
     const auto add_bias = [tile, this](Scores& own, float factor) {
       warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
     };
-    return warp::softmax_gradient<Features, Scores>(params_.problem, scale_, kept, statistics(step),
-                                                    add_bias, products);
+    return warp::softmax_gradient<Features, Scores>(params_.problem, scale_, gain_, kept,
+                                                    statistics(step), add_bias, products);
   }
 
   // Writes this warpgroup's part of a tile that both multiply with.
@@ -146,16 +161,33 @@ class BackwardOperations {
   // Adds straight from registers. Staging for a TMA reduction would cost shared-memory bandwidth,
   // which is what this kernel has least of.
   template <class Part>
-  JAX_ATTN_DEVICE void add_query_gradient(Part& part, int scratch_index) const {
-    const int warp = ptx::thread_index() / warp::kThreads - kWarpgroupWarps;
-    auto& run = params_.scratch.query_gradient[scratch_index].runs[warp];
+  JAX_ATTN_DEVICE void add_query_gradient(Part& part, QueryPlace place) const {
+    using Pair = typename ScratchFor<Tiles>::GradientPair;
+    constexpr int kPairVectors = sizeof(Pair) / sizeof(float4);
+    const int pair = ScratchFor<Tiles>::Pairs::from(place.first) +
+                     Part::first_query(consumer_) / 2 + warp::lane_in_quad();
+    const int line = (Part::first_channel(consumer_) + warp_first_row()) / Pair::kLineChannels;
+    float4* const own = &params_.scratch.query_gradient[place.first_pair + pair]
+                             .lines[line][Pair::place_of(warp::quad())];
     part.sums.pin();
     if (!Part::has_channels(consumer_)) return;
 #pragma unroll
-    for (int i = 0; i < part.sums.kSize; i += 4) {
-      const float* const values = part.sums.values + i;
-      ptx::reduce_add(&run.vectors[Part::kFirstVector + i / 4][warp::lane()],
-                      float4{values[0], values[1], values[2], values[3]});
+    for (int vector = 0; vector < Part::kVectors; ++vector) {
+      const float* const values = part.sums.values + 4 * vector;
+      const int pairs_on = vector * Part::kVectorQueries / 2;
+      ptx::reduce_add_if(pair >= -pairs_on, own + pairs_on * kPairVectors,
+                         float4{values[0], values[1], values[2], values[3]});
+    }
+  }
+
+  // See warp/long_sum.h. No product may be running.
+  using EarlierRuns =
+      warp::EarlierRuns<Accumulator<Shape::kChannels + Shape::kValueChannels>::kSize>;
+
+  JAX_ATTN_DEVICE void end_run_if_due(uint32_t steps_left, uint32_t steps, EarlierRuns& earlier) {
+    if (const warp::RunEnd<Element, Tiles::kStreamed> end{steps_left, steps}) [[unlikely]] {
+      earlier.collect(end, 0, d_held_);
+      if constexpr (kHoldsKeys) earlier.collect(end, d_held_.kSize, d_value_);
     }
   }
 
@@ -164,7 +196,7 @@ class BackwardOperations {
     const BackwardBuffers& buffers = params_.buffers;
     if constexpr (kHoldsKeys) {
       if constexpr (Features::may_have(gpu::kDropout)) d_value_.scale(problem.dropout.gain);
-      d_held_.scale(scale_);
+      d_held_.scale(scale_ * buffers.inverse_of(gain_));
       const int head = problem.key_head(plan_.head);
       if (!Tiles::kOneSided && params_.scratch.key_gradient) {
         add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head),
@@ -175,7 +207,9 @@ class BackwardOperations {
         store(own_rows<Element>(buffers.d_key, problem.key_layout(), head), d_held_);
       }
     } else {
-      d_held_.scale(problem.query_gradient_scale());
+      row_sums_.template correct<Element>(d_held_, problem, buffers, plan_.sequence, plan_.head,
+                                          first_row(), 0);
+      d_held_.scale(buffers.query_gradient_factor(problem, plan_.sequence.batch));
       store(own_rows<Element>(buffers.d_query, problem.query_layout(), plan_.head), d_held_);
     }
   }
@@ -183,6 +217,7 @@ class BackwardOperations {
  private:
   using ScoreTile = warp::ScoreTile<Scores, Tiles::kSide>;
   using Statistics = typename ScratchFor<Tiles>::Statistics;
+  using PerColumn = warp::PerColumn<Statistics::kArrays>;
 
   template <int kAfterScores, int kAfterWeightGradient>
   struct RunningProducts {
@@ -203,6 +238,18 @@ class BackwardOperations {
       if (hides) warp::hide_gradient(kMayHaveMap<Tiles> ? visible : tile.in_band(), results...);
     }
   };
+
+  // A kernel that gives no dQ has no use for them.
+  JAX_ATTN_DEVICE auto cap_terms(const ScoreTile& tile, warp::ElementBits visible) {
+    if constexpr (!kHoldsKeys) {
+      return typename warp::HeldRowSums<Features>::CapTerms{row_sums_, visible};
+    } else if constexpr (Tiles::kOneSided) {
+      return warp::IgnoreCapTerms{};
+    } else {
+      return warp::StreamedCapTerms<Element, Scores>(params_.buffers.centring.cap_sums, tile,
+                                                     visible);
+    }
+  }
 
   JAX_ATTN_DEVICE static int stage(uint32_t step) { return Pipeline<Tiles::kStages>::stage(step); }
   JAX_ATTN_DEVICE const auto& streamed(uint32_t step) const {
@@ -226,14 +273,15 @@ class BackwardOperations {
         .from(first_row(), Shape::first_channel(consumer_));
   }
 
-  JAX_ATTN_DEVICE warp::PerColumn per_column(uint32_t step, int which) const {
-    return {shared_.statistics[stage(step)].values[which] + Shape::first_score_column(consumer_)};
+  JAX_ATTN_DEVICE PerColumn per_column(uint32_t step, int which) const {
+    const int group = Shape::first_score_column(consumer_) / Statistics::kQueries;
+    return {shared_.statistics[stage(step)][group].values[which]};
   }
 
   JAX_ATTN_DEVICE auto statistics(uint32_t step) const {
     if constexpr (kHoldsKeys) {
-      return warp::QueryStatistics<warp::PerColumn>{per_column(step, Statistics::kNormaliser),
-                                                    per_column(step, Statistics::kDelta)};
+      return warp::QueryStatistics<PerColumn>{per_column(step, Statistics::kNormaliser),
+                                              per_column(step, Statistics::kDelta)};
     } else {
       return row_statistics_;
     }
@@ -261,8 +309,10 @@ class BackwardOperations {
   const int consumer_;
   const typename Storage::HeldTile& held_;
   const float scale_;
+  const float gain_;
   Interval unmasked_;  // columns
   OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;
+  OnlyIf<!kHoldsKeys, warp::HeldRowSums<Features>> row_sums_;
   warp::RowPair<uint32_t> key_words_{};
   Accumulator<Shape::kChannels> d_held_;
   OnlyIf<kHoldsKeys, Accumulator<Shape::kValueChannels>> d_value_;

@@ -4,14 +4,14 @@
 #include <cstdint>
 
 #include "core/buffers.h"
+#include "core/centring.h"
 #include "cuda/passes/row_statistics.h"
 #include "cuda/sm90/backward_shape.h"
 #include "cuda/warp/global_rows.h"
 
 namespace jax_attn::sm90 {
 
-// A block of these kernels has the consumers' threads, so that it can read their registers' order.
-inline constexpr int kPassThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
+inline constexpr int kPassThreads = 256;
 
 template <class Scratch>
 struct PassParams {
@@ -29,7 +29,7 @@ struct PassTile {
   int head;
   int first_query;
   bool live;
-  int index;  // in the scratch data
+  int sequence_index;
 
   template <class Scratch>
   JAX_ATTN_DEVICE explicit PassTile(const PassParams<Scratch>& params) {
@@ -41,37 +41,35 @@ struct PassTile {
     head = ptx::block_index() % problem.query_heads;
     first_query = tile.rows.begin;
     live = first_query < sequence.visibility.rows;
-    index =
-        params.scratch.first_index(problem, sequence, tile.place.sequence, head) + tile.place.tile;
+    sequence_index = tile.place.sequence;
   }
 
-  // The sums of queries and channels that do not exist are neither cleared nor read.
-  template <class Part>
-  JAX_ATTN_DEVICE bool needs(int vector) const {
-    const int consumer = warpgroup_index();
-    const int end = first_query + Part::first_query(consumer) + (vector + 1) * Part::kVectorQueries;
-    return end > 0 && Part::has_channels(consumer);
+  // The index of the group that has this row of the tile.
+  template <class Groups>
+  JAX_ATTN_DEVICE int group_of(const Problem& problem, Groups groups, int row) const {
+    return groups.first_of_queries(problem, sequence, sequence_index, head) +
+           groups.from(first_query) + row / Groups::kRows;
+  }
+
+  // So many of its first groups lie before the sequence.
+  template <class Groups>
+  JAX_ATTN_DEVICE int absent(Groups groups) const {
+    return greater(-groups.from(first_query), 0);
   }
 };
 
-template <class Scratch, class Visit>
-JAX_ATTN_DEVICE void for_each_part(Visit visit) {
-  visit(QueryGradientPart<Scratch::kTile, Scratch::kChannels, 0>{});
-  if constexpr (kQueryGradientParts<Scratch::kChannels> == 2) {
-    visit(QueryGradientPart<Scratch::kTile, Scratch::kChannels, 1>{});
-  }
-}
-
 template <class Scratch>
-JAX_ATTN_DEVICE void clear_query_gradient(const Scratch& scratch, const PassTile& tile) {
-  auto& run = scratch.query_gradient[tile.index].runs[warp::index()];
-  for_each_part<Scratch>([&]<class Part>(Part) {
+JAX_ATTN_DEVICE void clear_query_gradient(const PassParams<Scratch>& params, const PassTile& tile) {
+  constexpr int kPairVectors = sizeof(typename Scratch::GradientPair) / sizeof(float4);
+  const Scratch& scratch = params.scratch;
+  float4* const vectors =
+      scratch.query_gradient[tile.group_of(params.problem, scratch.pairs, 0)].lines[0];
 #pragma unroll
-    for (int vector = 0; vector < Part::kVectors; ++vector) {
-      if (!tile.needs<Part>(vector)) continue;
-      ptx::store_global(&run.vectors[Part::kFirstVector + vector][warp::lane()], float4{});
-    }
-  });
+  for (int first = 0; first < Scratch::kTile / 2 * kPairVectors; first += kPassThreads) {
+    const int own = first + ptx::thread_index();
+    if (own >= tile.absent(scratch.pairs) * kPairVectors)
+      ptx::store_global(vectors + own, float4{});
+  }
 }
 
 // Gathers each query's statistics, and clears the sums of dQ and the count of claimed work.
@@ -111,7 +109,7 @@ __global__ void __launch_bounds__(kPassThreads)
       lane < kRounds && Interval{0, extent.size()}.contains(tile.first_query + own_row);
   RowStatistics statistics = has_row ? RowStatistics::before_dot(buffers, row) : RowStatistics{};
 
-  if (tile.live && params.scratch.query_gradient) clear_query_gradient(params.scratch, tile);
+  if (tile.live && params.scratch.query_gradient) clear_query_gradient(params, tile);
 
   float own_dot = 0.0f;
 #pragma unroll
@@ -123,66 +121,103 @@ __global__ void __launch_bounds__(kPassThreads)
     }
     if (lane == round) own_dot = sum;
   }
-  statistics = statistics.with_dot(own_dot);
-  if (has_row) params.statistics.store(row, statistics);
-  if (tile.live && lane < kRounds) {
-    auto& target = params.scratch.statistics[tile.index];
-    ptx::store_global(&target.values[target.kNormaliser][own_row], statistics.normaliser);
-    ptx::store_global(&target.values[target.kDelta][own_row], statistics.delta);
-    if constexpr (Scratch::kHasWords) {
-      const uint32_t word = has_row && problem.dropout ? problem.dropout.query_words[row] : 0;
-      ptx::store_global(&target.values[target.kWord][own_row], ptx::float_from(word));
-    }
+  statistics = statistics.with_dot(own_dot, buffers.gain_in<Element>(tile.sequence.batch));
+  if (has_row) {
+    params.statistics.store(row, statistics);
+    CentredRow(problem, buffers, tile.sequence, tile.head, tile.first_query + own_row)
+        .start_sums(statistics);
+  }
+  const auto groups = params.scratch.statistics_groups;
+  if (tile.live && lane < kRounds && own_row / groups.kRows >= tile.absent(groups)) {
+    const bool has_word = Scratch::kHasWords && has_row && problem.dropout;
+    params.scratch.statistics[tile.group_of(problem, groups, own_row)].set(
+        own_row % groups.kRows, statistics, has_word ? problem.dropout.query_words[row] : 0);
   }
 }
 
-template <class Element, class Part, class WarpRun, class Staging>
-JAX_ATTN_DEVICE void stage_query_gradient(const PassTile& tile, const WarpRun& run, float scale,
-                                          Staging& staging) {
-  Part part;
-#pragma unroll
-  for (int vector = 0; vector < Part::kVectors; ++vector) {
-    const float4* const source = &run.vectors[Part::kFirstVector + vector][warp::lane()];
-    const float4 sums = tile.needs<Part>(vector) ? ptx::load_global(source) : float4{};
-    float* const values = part.sums.values + 4 * vector;
-    values[0] = sums.x, values[1] = sums.y, values[2] = sums.z, values[3] = sums.w;
-  }
-  part.sums.scale(scale);
-  Operand<Element, Part::kQueries> rounded;
-  rounded.round_from(part.sums);
-  const int consumer = warpgroup_index();
-  store_transposed(rounded, staging, Part::first_query(consumer), Part::first_channel(consumer));
-}
+template <class Element>
+struct alignas(16) Correction {
+  const Element* centre;
+  float excess;
+};
 
-// Scales and rounds the sums of dQ, and puts them from the registers' order into the array's.
+// Corrects, scales and rounds the sums of dQ, and puts them into the array's order. A quad takes
+// one line of a pair of queries.
 template <class Element, class Scratch>
 __global__ void __launch_bounds__(kPassThreads)
     query_gradient_kernel(const __grid_constant__ PassParams<Scratch> params) {
-  constexpr int kQueries = Scratch::kTile, kHeadSize = Scratch::kChannels;
-  const Problem& problem = params.problem;
-  const PassTile tile(params);
-  auto& staging = ptx::shared_storage<SharedTile<Element, kQueries, kHeadSize>>();
+  using Pair = typename Scratch::GradientPair;
+  constexpr int kLines = Scratch::kChannels / Pair::kLineChannels;
+  constexpr int kQuads = kPassThreads / warp::kQuadLanes,
+                kRounds = Scratch::kTile / 2 * kLines / kQuads;
+  static_assert(kRounds * kQuads == Scratch::kTile / 2 * kLines, "every quad has as many lines");
 
-  if (tile.live) {
-    const auto& run = params.scratch.query_gradient[tile.index].runs[warp::index()];
-    const float scale = problem.query_gradient_scale();
-    for_each_part<Scratch>(
-        [&]<class Part>(Part) { stage_query_gradient<Element, Part>(tile, run, scale, staging); });
-    ptx::sync_block();
+  const Problem& problem = params.problem;
+  const BackwardBuffers& buffers = params.buffers;
+  const PassTile tile(params);
+  const Interval extent{0, tile.sequence.queries.size()};
+  if (tile.first_query >= extent.end) return;
+  const int lane = warp::lane_in_quad();
+  const uint32_t own_quad = ptx::thread_index() / warp::kQuadLanes;
+
+  const Pair* const pairs =
+      params.scratch.query_gradient + tile.group_of(problem, params.scratch.pairs, 0);
+  float4 sums[kRounds][2] = {};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const int pair = (round * kQuads + own_quad) / kLines,
+              line = (round * kQuads + own_quad) % kLines;
+    if (!tile.live || pair < tile.absent(params.scratch.pairs)) continue;
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      sums[round][i] = ptx::load_global(&pairs[pair].lines[line][Pair::place_of(2 * lane + i)]);
   }
 
-  constexpr int kRowChunks = kHeadSize / kChunkColumns;
+  // While those are on their way, one thread finds each query's correction.
+  auto& corrections = ptx::shared_storage<Correction<Element>[Scratch::kTile]>();
+  if (const int row = ptx::thread_index(); row < Scratch::kTile) {
+    Correction<Element> own{};
+    if (buffers.centring && tile.live && tile.first_query + row >= 0) {
+      const CentredRow centred(problem, buffers, tile.sequence, tile.head, tile.first_query + row);
+      own = {centred.centre<Element>(), centred.excess()};
+    }
+    corrections[row] = own;
+  }
+  const float factor = buffers.query_gradient_factor(problem, tile.sequence.batch);
   const auto target =
-      warp::GlobalRows<Element>::of(params.buffers.d_query, problem.query_layout(),
-                                    tile.sequence.batch, tile.head, tile.sequence.queries)
+      warp::GlobalRows<Element>::of(buffers.d_query, problem.query_layout(), tile.sequence.batch,
+                                    tile.head, tile.sequence.queries)
           .from(tile.first_query);
+  ptx::sync_block();
+
+  // Neighbouring lanes swap two channels, after which each has four in a row.
+  const bool is_odd = lane % 2;
 #pragma unroll
-  for (int first = 0; first < kQueries * kRowChunks; first += kPassThreads) {
-    const uint32_t chunk = first + ptx::thread_index();
-    const int row = chunk / kRowChunks, column = chunk % kRowChunks * kChunkColumns;
-    if (!target.has(row, column)) continue;
-    ptx::store_global(reinterpret_cast<uint4*>(target.at(row, column)),
-                      tile.live ? staging.read_chunk(row, column) : uint4{});
+  for (int i = 0; i < 2 * kRounds; ++i) {
+    const int round = i / 2, query = i % 2;
+    const int row = (round * kQuads + own_quad) / kLines * 2 + query;
+    const int channel =
+        (round * kQuads + own_quad) % kLines * Pair::kLineChannels + lane / 2 * 4 + is_odd * 8;
+    float values[4];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float4 vector = sums[round][j];
+      const float low = query == 0 ? vector.x : vector.y, high = query == 0 ? vector.z : vector.w;
+      const float received = ptx::shuffle_xor(is_odd ? low : high, 1);
+      values[j] = is_odd ? received : low, values[2 + j] = is_odd ? high : received;
+    }
+    const bool exists = target.has(row, channel);
+    const Correction<Element> correction = corrections[row];
+    using Centre = warp::Run<Element, 4>;
+    const Centre centre =
+        exists && correction.centre ? Centre::at(correction.centre + channel) : Centre{};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[j] = (values[j] - correction.excess * centre[j]) * factor;
+    if (exists) {
+      ptx::store_global(reinterpret_cast<uint2*>(target.at(row, channel)),
+                        uint2{ptx::pack<Element>(values[0], values[1]),
+                              ptx::pack<Element>(values[2], values[3])});
+    }
   }
 }
 

@@ -36,8 +36,7 @@ class BackwardProducer {
       gpu::TileStream stream = list.stream<kMayHaveMap<Tiles>>(plan, shape_of<Tiles>(), head);
 #pragma unroll 1
       for (int left = list.steps<kMayHaveMap<Tiles>>(plan, head, stream); left > 0; --left) {
-        const gpu::Step step = stream.take_first();
-        load_streamed(plan, head, step, stream.last_taken_from_front());
+        load_streamed(plan, head, stream.take_first());
         if (item_++ == first_item) load_held(plan);
       }
     }
@@ -64,23 +63,39 @@ class BackwardProducer {
     load(shared_.held_for_weights, shared_.held_for_weights_pipeline, params_.held.for_weights);
   }
 
-  JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step, int tile) {
-    constexpr int kStatisticsBytes =
-        kHoldsKeys ? sizeof(typename ScratchFor<Tiles>::Statistics) : 0;
-    const int index = kHoldsKeys ? params_.scratch.first_index(params_.problem, plan.sequence,
-                                                               plan.place.sequence, head) +
-                                       tile
-                                 : 0;
-    const Corner source = corner(plan, other(Tiles::kSide), head, step.first);
+  JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step) {
+    const ScratchFor<Tiles>& scratch = params_.scratch;
+    const auto first_of = [&](auto groups) {
+      return groups.first_of_queries(params_.problem, plan.sequence, plan.place.sequence, head);
+    };
     const int stage = shared_.pipeline.stage(item_);
     kHoldsKeys ? shared_.pipeline.acquire_after_loads(item_) : shared_.pipeline.acquire(item_);
-    shared_.steps[stage] = {step, head, index};
-    ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
-        item_, sizeof(typename Storage::Streamed) + kStatisticsBytes);
-    shared_.streamed[stage].load(params_.streamed, source, barrier);
+    shared_.steps[stage] = {step, head, Tiles::kOneSided ? 0 : first_of(scratch.pairs)};
+
+    // The statistics of a ragged tile begin with groups that do not exist, and are filled in here.
+    const int first_group = scratch.statistics_groups.from(step.first);
+    const int absent = greater(-first_group, 0);
+    const int statistics_bytes =
+        kHoldsKeys ? (Storage::kStatisticsGroups - absent) * sizeof(typename Storage::Statistics)
+                   : 0;
     if constexpr (kHoldsKeys) {
-      ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage]),
-                     params_.scratch.statistics + index, kStatisticsBytes, barrier);
+#pragma unroll 1
+      for (int group = 0; group < absent; ++group) {
+#pragma unroll
+        for (int i = 0; i < Storage::Statistics::kQueries; ++i)
+          shared_.statistics[stage][group].set(i, {});
+      }
+    }
+
+    ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
+        item_, sizeof(typename Storage::Streamed) + statistics_bytes);
+    shared_.streamed[stage].load(params_.streamed,
+                                 corner(plan, other(Tiles::kSide), head, step.first), barrier);
+    if constexpr (kHoldsKeys) {
+      ptx::bulk_load(
+          ptx::shared_address(&shared_.statistics[stage][absent]),
+          scratch.statistics + (first_of(scratch.statistics_groups) + first_group + absent),
+          statistics_bytes, barrier);
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/buffers.h"
 #include "core/slots.h"
 #include "cuda/sm90/config.h"
 #include "cuda/sm90/register_tile.h"
@@ -48,7 +49,6 @@ struct QueryGradientPart {
   static constexpr bool kIsHalf = kIndex == panels_for(kHeadSize) / kConsumers;
   static constexpr int kQueries = kTileQueries / (kIsHalf ? kConsumers : 1);
   static constexpr int kVectorQueries = 8, kVectors = kQueries / kVectorQueries;
-  static constexpr int kFirstVector = kIndex * kTileQueries / kVectorQueries;
 
   Accumulator<kQueries> sums;
 
@@ -63,50 +63,53 @@ struct QueryGradientPart {
   }
 };
 
-// A tile of dQ in fp32, in the order of the registers that hold it: every warp adds one contiguous
-// run, fully coalesced, and the epilogue kernel puts the elements in their places.
-template <int kQueries, int kHeadSize>
-struct QueryGradientTile {
-  static constexpr int kThreads = BackwardRoles::kConsumers * kWarpgroupThreads;
-  static constexpr int kChannels = panels_for(kHeadSize) * kPanelColumns;
+// dQ of two neighbouring queries, in fp32. A vector is what a thread holds of them: both queries of
+// one channel, and then of the channel eight further on. So the lanes that have the same queries
+// add to whole cache lines, and the epilogue kernel puts the elements in their places.
+template <int kHeadSize>
+struct QueryGradientPair {
+  static constexpr int kLineChannels = warp::kRows, kLineVectors = kLineChannels / 2;
 
-  struct WarpRun {
-    float4 vectors[kQueries * kChannels / kThreads / 4][warp::kThreads];
-  };
-  WarpRun runs[BackwardRoles::kConsumerWarps];
+  // A line has its even channels first, which lets the epilogue read whole sectors.
+  JAX_ATTN_DEVICE static int place_of(int channel_in_line) {
+    return channel_in_line % 2 * (kLineVectors / 2) + channel_in_line / 2;
+  }
+
+  float4 lines[kHeadSize / kLineChannels][kLineVectors];
 };
 
-// The RowStatistics of a tile of queries, and perhaps their dropout words, aligned for a bulk copy.
-template <int kQueries, bool kWithWords>
-struct alignas(16) TileStatistics {
-  float values[kWithWords ? 3 : 2][kQueries];
-
+// The RowStatistics of four queries, and perhaps their dropout words, aligned for a bulk copy.
+template <bool kWithWords>
+struct alignas(16) StatisticsGroup {
+  static constexpr int kQueries = 4, kArrays = kWithWords ? 3 : 2;
   static constexpr int kNormaliser = 0, kDelta = 1, kWord = 2;
+
+  float values[kArrays][kQueries];
+
+  JAX_ATTN_DEVICE void set(int query, RowStatistics statistics, uint32_t word = 0) {
+    values[kNormaliser][query] = statistics.normaliser;
+    values[kDelta][query] = statistics.delta;
+    if constexpr (kWithWords) values[kWord][query] = ptx::float_from(word);
+  }
 };
 
 template <int kQueries, int kHeadSize, bool kWithWords>
 struct BackwardScratch {
   static constexpr int kTile = kQueries, kChannels = kHeadSize;
   static constexpr bool kHasWords = kWithWords;
-  using Statistics = TileStatistics<kQueries, kWithWords>;
-  using GradientTile = QueryGradientTile<kQueries, kHeadSize>;
+  using Statistics = StatisticsGroup<kWithWords>;
+  using GradientPair = QueryGradientPair<kHeadSize>;
+  using StatisticsGroups = RowGroups<Statistics::kQueries>;
+  using Pairs = RowGroups<2>;
 
-  // One entry for each slot of queries that can be live, of each head.
   Statistics* statistics;
-  GradientTile* query_gradient;  // null in a reproducible call
-  int slots;
+  GradientPair* query_gradient;  // null in a reproducible call
+  StatisticsGroups statistics_groups;
+  Pairs pairs;
 
   // dK and dV in fp32, where several blocks add to one key head; null otherwise.
   float* key_gradient;
   float* value_gradient;
-
-  // Of a sequence's first tile. The launch checks that all indices fit an int.
-  JAX_ATTN_DEVICE int first_index(const Problem& problem, const Sequence& sequence,
-                                  int sequence_index, int head) const {
-    return (sequence.batch * problem.query_heads + head) * slots +
-           TileSlots{problem, Side::kQueries, kQueries}.first_of(sequence.queries.begin,
-                                                                 sequence_index);
-  }
 };
 
 template <class Tiles>

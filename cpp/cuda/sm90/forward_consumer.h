@@ -88,6 +88,7 @@ class ForwardConsumer {
     // awaited beside the products, and ptxas begins the exponentials there too: 6% in all.
     constexpr bool kAwaitsEarly = Tiles::kValueSize == 128;
     if (kAwaitsEarly && steps > 1) operations_.await_keys();
+    typename Softmax::template EarlierOutput<typename Operations::Out> earlier;
 #pragma unroll 1
     for (int left = steps - 1; left > 0; --left) {
       Scores scores;
@@ -102,6 +103,8 @@ class ForwardConsumer {
       operations_.template finish_values<0>(out_);
       softmax_.absorb(scores, weights_, out_);
       drop_weights(kept);
+      if (const typename Softmax::RunEnd end{left - 1u, steps - 1u}) [[unlikely]]
+        softmax_.end_run(end, out_, earlier);
     }
   }
 

@@ -138,6 +138,12 @@ class alignas(kSwizzleBytes) SharedTile {
     return ptx::load_shared(reinterpret_cast<const uint4*>(bytes_ + chunk_offset(row, column)));
   }
 
+  // The two elements from `column`, which is even.
+  JAX_ATTN_DEVICE uint32_t read_pair(int row, uint32_t column) const {
+    const uint32_t offset = chunk_offset(row, column) + column % kChunkColumns * kElementBytes;
+    return ptx::load_shared(reinterpret_cast<const uint32_t*>(bytes_ + offset));
+  }
+
  private:
   JAX_ATTN_DEVICE uint32_t base() const { return ptx::shared_address(bytes_); }
 

@@ -12,7 +12,12 @@
 
 namespace jax_attn::sm90 {
 
-template <class BlockRoles, class Producer, class Consumer, class Params>
+struct NoHelpers {
+  static constexpr int kWarps = 0;
+};
+
+// The producer is one thread. `Helper` is a job for some of the other warps of its warpgroup.
+template <class BlockRoles, class Producer, class Consumer, class Helper = NoHelpers, class Params>
 JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   using Storage = typename Producer::Storage;
   static_assert(sizeof(Storage) <= kMaxSharedBytes, "the tiles must fit in shared memory");
@@ -27,7 +32,12 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   const int warpgroup = warpgroup_index();
   if (warpgroup == 0) {
     ptx::shrink_registers<BlockRoles::kProducerRegisters>();
-    if (warp::index() == 0 && ptx::elect_one()) Producer(params, shared).run();
+    const int own_warp = warp::index();
+    if (own_warp == 0) {
+      if (ptx::elect_one()) Producer(params, shared).run();
+    } else if constexpr (Helper::kWarps > 0) {
+      if (own_warp <= Helper::kWarps) Helper(params, shared, own_warp - 1).run();
+    }
   } else {
     ptx::grow_registers<BlockRoles::kConsumerRegisters>();
     Consumer(params, shared, warpgroup - 1).run();

@@ -133,6 +133,20 @@ struct Operand {
     return ptx::widen<Element>(pair(row, column), column % 2);
   }
 
+  // Calls `visit(value, row)` with the sum of the elements in each of this thread's registers.
+  template <class Visit>
+  JAX_ATTN_DEVICE void for_each_sum(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kSteps * 4; ++i) {
+      const uint32_t word = registers[i / 4][i % 4];
+      if constexpr (kPaired) {
+        visit(ptx::widen<Element>(word, 0) + ptx::widen<Element>(word, 1), i % 2);
+      } else {
+        visit(ptx::float_from(word), i % 2);
+      }
+    }
+  }
+
   JAX_ATTN_DEVICE void keep_only(ElementBits kept) {
     for_each([&](uint32_t& value, int row, int column) {
       if (!kept.has(row, column)) value &= kPaired ? 0xffff0000 : 0;

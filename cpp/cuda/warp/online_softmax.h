@@ -9,6 +9,7 @@
 #include "core/softmax.h"
 #include "cuda/ptx/math.h"
 #include "cuda/warp/fragment.h"
+#include "cuda/warp/long_sum.h"
 
 namespace jax_attn::warp {
 
@@ -49,6 +50,23 @@ class OnlineSoftmax {
     }
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) sum_[row] += tile_sum[row];
+  }
+
+  // The output's earlier runs (see long_sum.h), and the references that they are relative to.
+  template <class Out>
+  using EarlierOutput = EarlierRuns<Out::kSize + kThreadRows>;
+  using RunEnd = warp::RunEnd<Element, Scores::kColumns>;
+
+  template <class Out>
+  JAX_ATTN_DEVICE void end_run(RunEnd end, Out& out, EarlierOutput<Out>& earlier) const {
+    float factors[kThreadRows];
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) {
+      float& reference = earlier[Out::kSize + row];
+      factors[row] = end.is_first() ? 0.0f : ptx::exp2(as_logit(reference - reference_[row]));
+      reference = reference_[row];
+    }
+    earlier.collect(end, 0, out, factors);
   }
 
   // Returns what normalises the row's output, which is 0 if it saw nothing.

@@ -27,24 +27,31 @@ struct PerRow {
   JAX_ATTN_DEVICE float at(int row, int) const { return values[row]; }
 };
 
-// Where they are columns, the values lie in shared memory from the tile's first column on.
+// Those of a thread's columns.
+template <int kCount>
+struct ColumnValues {
+  float own[kCount];
+
+  JAX_ATTN_DEVICE float at(int, int column) const { return own[column]; }
+};
+
+// Where they are columns, the values lie in shared memory from the tile's first column on, in
+// groups of four. Those of `kInterleaved` such arrays take turns.
+template <int kInterleaved = 1>
 struct PerColumn {
   const float* values;
 
-  template <int kCount>
-  struct Loaded {
-    float own[kCount];
-
-    JAX_ATTN_DEVICE float at(int, int column) const { return own[column]; }
-  };
+  JAX_ATTN_DEVICE static constexpr int offset(uint32_t column) {
+    return kInterleaved == 1 ? column : column / 4 * 4 * kInterleaved + column % 4;
+  }
 
   template <class Scores>
-  JAX_ATTN_DEVICE Loaded<Scores::kThreadColumns> load() const {
-    Loaded<Scores::kThreadColumns> loaded;
-    const float* const first = values + Scores::first_column();
+  JAX_ATTN_DEVICE ColumnValues<Scores::kThreadColumns> load() const {
+    ColumnValues<Scores::kThreadColumns> loaded;
+    const float* const first = values + offset(Scores::first_column());
 #pragma unroll
     for (int column = 0; column < Scores::kThreadColumns; column += lesser(int{Scores::kRun}, 4)) {
-      const float* const run = first + Scores::column_offset(column);
+      const float* const run = first + offset(Scores::column_offset(column));
       float* const own = loaded.own + column;
       if constexpr (Scores::kRun == 2) {
         const float2 two = ptx::load_shared(reinterpret_cast<const float2*>(run));

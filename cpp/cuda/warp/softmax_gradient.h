@@ -2,7 +2,11 @@
 //
 //   P  = exp(logit - lse)
 //   dS = P * (dP * kept * gain - delta) * (1 - tanh^2)
+//
+// The gain is dropout's, times the one that keeps dS in float16's range. Delta has the second too.
 #pragma once
+
+#include <type_traits>
 
 #include "core/buffers.h"
 #include "cuda/warp/logits.h"
@@ -32,7 +36,7 @@ JAX_ATTN_DEVICE void add_bias_less_log_sum(Scores& scores, const ScoreTile<Score
   if constexpr (kSide == Side::kQueries) {
     subtract_log_sum(scores, PerRow::read(lse, tile));
   } else {
-    PerColumn::Loaded<Scores::kThreadColumns> loaded;
+    ColumnValues<Scores::kThreadColumns> loaded;
     tile.load_columns(lse + tile.problem.row_offset(tile.sequence, tile.head), loaded.own);
     subtract_log_sum(scores, loaded);
   }
@@ -55,21 +59,30 @@ JAX_ATTN_DEVICE void hide_gradient(ElementBits visible, Tiles&... tiles) {
   (keep_only(tiles, visible, 0.0f), ...);
 }
 
+// For a kernel that needs no CapSums.
+struct IgnoreCapTerms {
+  JAX_ATTN_DEVICE void add(int, int, CapSums) const {}
+  JAX_ATTN_DEVICE void finish() const {}
+};
+
 // `add_bias(scores, factor)` also subtracts the log-sum-exp.
 template <class Features, class Scores, class PerQuery, class Products, class AddBias>
 struct SoftmaxGradient {
   const Problem& problem;
   float scale;
+  float range_gain;
   ElementBits kept;  // by dropout
   QueryStatistics<PerQuery> statistics;
   Products products;
   AddBias add_bias;
 
   // Turns the scores into P, less what dropout removed and without its gain, and dP into dS.
-  template <GradientOf kOf = GradientOf::kScaledScores>
-  JAX_ATTN_DEVICE void differentiate(Scores& scores, Scores& d_weights) const {
+  // With a soft cap, `cap_terms` gets each element's terms of the CapSums.
+  template <GradientOf kOf = GradientOf::kScaledScores, class CapTerms = IgnoreCapTerms>
+  JAX_ATTN_DEVICE void differentiate(Scores& scores, Scores& d_weights,
+                                     CapTerms cap_terms = {}) const {
     if constexpr (Features::may_have(gpu::kSoftCap)) {
-      differentiate_through_cap<kOf>(scores, d_weights);
+      differentiate_through_cap<kOf>(scores, d_weights, cap_terms);
     } else if constexpr (Features::may_have(gpu::kDropout)) {
       exponentiate(scores);
       drop_and_weigh(d_weights, scores);
@@ -92,12 +105,16 @@ struct SoftmaxGradient {
   JAX_ATTN_DEVICE void weigh(Scores& d_weights, const Weights& weights) const {
     const auto delta = finish_weight_gradient();
     d_weights.for_each([&](float& value, int row, int column) {
-      value = weights.at(row, column) * (value - delta.at(row, column));
+      value = weights.at(row, column) * (value * range_gain - delta.at(row, column));
     });
   }
 
  private:
   JAX_ATTN_DEVICE bool has(gpu::Feature feature) const { return Features::has(problem, feature); }
+
+  JAX_ATTN_DEVICE float gain() const {
+    return Features::may_have(gpu::kDropout) ? problem.dropout.gain * range_gain : range_gain;
+  }
 
   // Tests each bit once.
   JAX_ATTN_DEVICE void drop_and_weigh(Scores& d_weights, Scores& weights) const {
@@ -106,30 +123,50 @@ struct SoftmaxGradient {
       const float from_delta = weight * delta.at(row, column);
       if (!kept.has(row, column)) weight = 0.0f;
       float& value = d_weights.at(row, column);
-      value = ptx::fma(weight * problem.dropout.gain, value, -from_delta);
+      value = ptx::fma(weight * gain(), value, -from_delta);
     });
   }
 
-  // The cap's factor goes into dP while the capped scores are there, so that no third tile is held.
-  template <GradientOf kOf>
-  JAX_ATTN_DEVICE void differentiate_through_cap(Scores& scores, Scores& d_weights) const {
+  template <GradientOf kOf, class CapTerms>
+  JAX_ATTN_DEVICE void differentiate_through_cap(Scores& scores, Scores& d_weights,
+                                                 CapTerms cap_terms) const {
     products.finish_scores();
     apply_soft_cap<Features>(problem, scores, scale);
     const auto delta = finish_weight_gradient();
     if (has(gpu::kDropout)) keep_only(d_weights, kept, 0.0f);
-    const float gain = Features::may_have(gpu::kDropout) ? problem.dropout.gain : 1.0f;
     d_weights.for_each(
-        [&](float& value, int row, int column) { value = value * gain - delta.at(row, column); });
-    if (has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores) {
-      d_weights.for_each([&](float& value, int row, int column) {
-        const float tanh = scores.at(row, column);
-        value *= ptx::fma(-tanh, tanh, 1.0f);
-      });
+        [&](float& value, int row, int column) { value = value * gain() - delta.at(row, column); });
+    const bool has_slope = has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores;
+    if (has_slope && !std::is_same_v<CapTerms, IgnoreCapTerms>) {
+      weigh_with_cap_terms(scores, d_weights, cap_terms);
+    } else {
+      // The slope goes into dP while the capped scores are there, so that no third tile is held.
+      if (has_slope) {
+        d_weights.for_each(
+            [&](float& value, int row, int column) { value *= slope_at(scores.at(row, column)); });
+      }
+      to_weights(scores, statistics.normaliser.template load<Scores>());
+      d_weights.for_each(
+          [&](float& value, int row, int column) { value *= scores.at(row, column); });
     }
-    to_weights(scores, statistics.normaliser.template load<Scores>());
-    d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
     if (has(gpu::kDropout)) keep_only(scores, kept, 0.0f);
     products.hide(scores, d_weights);
+  }
+
+  JAX_ATTN_DEVICE static float slope_at(float tanh) { return ptx::fma(-tanh, tanh, 1.0f); }
+
+  template <class CapTerms>
+  JAX_ATTN_DEVICE void weigh_with_cap_terms(Scores& scores, Scores& d_weights,
+                                            CapTerms cap_terms) const {
+    const Scores capped = scores;
+    to_weights(scores, statistics.normaliser.template load<Scores>());
+    d_weights.for_each([&](float& value, int row, int column) {
+      const float weight = scores.at(row, column), slope = slope_at(capped.at(row, column));
+      const float uncapped = value * weight;
+      value = uncapped * slope;
+      cap_terms.add(row, column, {uncapped - value, weight * slope});
+    });
+    cap_terms.finish();
   }
 
   template <class Loaded>
@@ -158,11 +195,11 @@ struct SoftmaxGradient {
 
 template <class Features, class Scores, class PerQuery, class AddBias,
           class Products = FinishedProducts>
-JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, float scale, ElementBits kept,
-                                      const QueryStatistics<PerQuery>& statistics, AddBias add_bias,
-                                      Products products = {}) {
+JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, float scale, float range_gain,
+                                      ElementBits kept, const QueryStatistics<PerQuery>& statistics,
+                                      AddBias add_bias, Products products = {}) {
   return SoftmaxGradient<Features, Scores, PerQuery, Products, AddBias>{
-      problem, scale, kept, statistics, products, add_bias};
+      problem, scale, range_gain, kept, statistics, products, add_bias};
 }
 
 }  // namespace jax_attn::warp

@@ -4,6 +4,7 @@
 //
 // Both recompute P and dP. In return nothing is summed between blocks, so there are no atomics and
 // no float32 copy of dQ, and the gradients are the same in every run.
+#include "core/centring.h"
 #include "rocm/gfx942/held_rows.h"
 #include "rocm/gfx942/lds_tile.h"
 #include "rocm/gfx942/params.h"
@@ -88,6 +89,9 @@ class BackwardWave {
  public:
   struct Storage {
     alignas(Chunk) std::byte stages[2][sizeof(Stage)];
+
+    // Of each held query's dS, over one lane's keys. The registers have no room for them.
+    float row_sums[kHoldsKeys ? 1 : kFragments][kBlockThreads];
   };
 
   JAX_ATTN_DEVICE BackwardWave(const gpu::Plan& plan, Storage& shared)
@@ -95,7 +99,8 @@ class BackwardWave {
         shared_(shared),
         wave_(Lanes::warp()),
         rows_(plan, wave_),
-        factor_(isa::uniform(plan.scale * kLog2E)) {}
+        factor_(isa::uniform(plan.scale * kLog2E)),
+        gain_(isa::uniform(isa::argument<BackwardParams>().buffers.gain(plan.sequence.batch))) {}
 
   JAX_ATTN_DEVICE void run() {
     load_held();
@@ -105,6 +110,8 @@ class BackwardWave {
   }
 
  private:
+  JAX_ATTN_DEVICE float gain() const { return std::is_same_v<Element, Float16> ? gain_ : 1.0f; }
+
   JAX_ATTN_DEVICE Rows<kHead> load(Input input, int fragment) const {
     return rows_.template load<Element, kHead>(Lane::own(), fragment, input.data, input.layout,
                                                input.head);
@@ -127,15 +134,23 @@ class BackwardWave {
     const Lane lane = Lane::own();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      shared_.row_sums[i][Lanes::thread()] = 0.0f;
       const Rows<kHead> out = load({params.buffers.out, problem.out_layout(), plan_.head}, i);
       const float dot = out.template dot<Element>(lane, held_.for_weights[i]);
       if (!rows_.is_in_array(rows_.position(lane, i))) continue;
       const int64_t row = problem.row_offset(plan_.sequence, plan_.head) + rows_.position(lane, i);
-      statistics_[i] = RowStatistics::before_dot(params.buffers, row).with_dot(dot);
+      statistics_[i] = RowStatistics::before_dot(params.buffers, row).with_dot(dot, gain());
+      centred_row(lane, i).start_sums(statistics_[i]);  // which each lane reads back at the end
       if (lane.quarter != 0) continue;
       params.statistics[row] = statistics_[i];
       if (params.buffers.delta) params.buffers.delta[row] = statistics_[i].delta;
     }
+  }
+
+  JAX_ATTN_DEVICE CentredRow centred_row(Lane lane, int fragment) const {
+    const auto& params = isa::argument<BackwardParams>();
+    return {params.problem, params.buffers, plan_.sequence, plan_.head,
+            rows_.position(lane, fragment)};
   }
 
   JAX_ATTN_DEVICE Stage* stage(int left) const {
@@ -152,13 +167,14 @@ class BackwardWave {
     for (int left = plan_.steps; left > 0; --left) {
       isa::finish_loads();
       isa::barrier();
-      step = run_step(stage(left), stage(left - 1), step, steps, left == 1);
+      step = run_step(stage(left), stage(left - 1), shared_.row_sums[0], step, steps, left == 1);
     }
   }
 
   // Without `restrict` the compiler would wait for the next tile before it reads this one.
-  JAX_ATTN_DEVICE Step run_step(const Stage* __restrict own, Stage* __restrict free, Step step,
-                                Steps<Tiles>& steps, bool is_last) {
+  JAX_ATTN_DEVICE Step run_step(const Stage* __restrict own, Stage* __restrict free,
+                                float* __restrict row_sums, Step step, Steps<Tiles>& steps,
+                                bool is_last) {
     const bool hides = !rows_.see_all_of(step), is_seen = rows_.see_any_of(step);
     Visible visible = 0;
     if (hides && is_seen)
@@ -167,7 +183,8 @@ class BackwardWave {
     if (!is_seen) return step;
     const Lane lane = Lane::afresh();
 #pragma unroll
-    for (int i = 0; i < Run::kFragments; ++i) absorb(lane, *own, i, hides, visible);
+    for (int i = 0; i < Run::kFragments; ++i)
+      absorb(lane, *own, row_sums + isa::opaque(Lanes::thread()), i, hides, visible);
     return step;
   }
 
@@ -198,8 +215,8 @@ class BackwardWave {
                     isa::opaque(Lanes::thread()) * sizeof(float) - absent * kRowBytes);
   }
 
-  JAX_ATTN_DEVICE void absorb(Lane lane, const Stage& stage, int fragment, bool hides,
-                              Visible visible) {
+  JAX_ATTN_DEVICE void absorb(Lane lane, const Stage& stage, float* row_sums, int fragment,
+                              bool hides, Visible visible) {
     Pair<Accumulator[kFragments]> products = {};
     multiply_rows(products, lane, stage.tiles, fragment);
     auto& [weights, d_scores] = products;
@@ -217,6 +234,8 @@ class BackwardWave {
     for (int i = 0; i < kFragments; ++i) {
       rounded.for_scores[i] = to_operand<Element>(d_scores[i]);
       rounded.for_weights[i] = to_operand<Element>(weights[i]);
+      if constexpr (!kHoldsKeys)
+        row_sums[i * kBlockThreads] += sum_of<Element>(rounded.for_scores[i]);
     }
     isa::keep_order();
 
@@ -261,7 +280,7 @@ class BackwardWave {
       for (int i = 0; i < kFragments; ++i) {
         const RowStatistics own = kHoldsKeys ? streamed[j] : statistics_[i];
         scores[i][j] = isa::exp2(isa::fma(scores[i][j], factor_, -own.normaliser));
-        d_weights[i][j] = scores[i][j] * (d_weights[i][j] - own.delta);
+        d_weights[i][j] = scores[i][j] * (d_weights[i][j] * gain() - own.delta);
       }
     }
   }
@@ -276,7 +295,17 @@ class BackwardWave {
     }
   }
 
-  JAX_ATTN_DEVICE void store() const {
+  JAX_ATTN_DEVICE void subtract_centre(Lane lane, int fragment) {
+    const float sum = lane.row_sum(shared_.row_sums[fragment][isa::opaque(Lanes::thread())]);
+    const auto& params = isa::argument<BackwardParams>();
+    if (!params.buffers.centring || !rows_.is_live(rows_.position(lane, fragment))) return;
+    const CentredRow row = centred_row(lane, fragment);
+    const float excess = row.excess_after({sum});
+    if (const Element* const centre = row.centre<Element>())
+      gradients_.for_scores[fragment].subtract(lane, centre, params.problem.head_size, excess);
+  }
+
+  JAX_ATTN_DEVICE void store() {
     const auto& params = isa::argument<BackwardParams>();
     const Problem& problem = params.problem;
     const Lane lane = Lane::afresh();
@@ -286,12 +315,14 @@ class BackwardWave {
     for (int i = 0; i < kFragments; ++i) {
       if constexpr (kHoldsKeys) {
         rows_.store(lane, i, buffers.d_key, problem.key_layout(), key_head,
-                    gradients_.for_scores[i], plan_.scale);
+                    gradients_.for_scores[i], plan_.scale * buffers.inverse_of(gain()));
         rows_.store(lane, i, buffers.d_value, problem.value_layout(), key_head,
                     gradients_.for_weights[i], 1.0f);
       } else {
+        subtract_centre(lane, i);
         rows_.store(lane, i, buffers.d_query, problem.query_layout(), plan_.head,
-                    gradients_.for_scores[i], problem.query_gradient_scale());
+                    gradients_.for_scores[i],
+                    buffers.query_gradient_factor(problem, plan_.sequence.batch));
       }
     }
   }
@@ -300,7 +331,8 @@ class BackwardWave {
   Storage& shared_;
   const int wave_;
   const HeldRows<Tiles> rows_;
-  const float factor_;         // from a score to a base-2 logit
+  const float factor_;  // from a score to a base-2 logit
+  const float gain_;
   Pair<GlobalRows> streamed_;  // of the plan's first head
   Pair<Rows<kHead>[kFragments]> held_;
   RowStatistics statistics_[kFragments];  // of held queries

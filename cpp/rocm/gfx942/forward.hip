@@ -26,7 +26,7 @@ class ForwardWave {
   static constexpr bool kParksQueries = kHead == kLargeHead;
 
   // Of each product. A round takes one chunk of keys or values, and six matrix instructions.
-  static constexpr int kRounds = ValueTile<kHead>::kChunks;
+  static constexpr int kRounds = kKeyFragments * kWords;
 
   // Chunks that are loaded ahead of their products: from LDS, and through L1.
   static constexpr int kKeysAhead = 2, kValuesAhead = 6;
@@ -35,6 +35,30 @@ class ForwardWave {
   using Scores = Accumulator[kFragments][kKeyFragments];
   using Weights = Operand[kFragments][kKeyFragments];
   using Values = Chunk[kRounds];
+
+  // The groups of one step. Those that lie before the sequence load as zeros.
+  class ValueTile {
+    static constexpr int kGroups = kKeys / kLaneElements, kGroupBytes = sizeof(ValueGroup<kHead>);
+
+   public:
+    JAX_ATTN_DEVICE ValueTile(const ValueGroup<kHead>* groups, int first_key)
+        : first_group_(ValueGroups::Numbering::from(first_key)),
+          buffer_(isa::make_buffer(groups + first_group_, kGroups * kGroupBytes)) {}
+
+    JAX_ATTN_DEVICE Chunk load(int round) const {
+      const Lane lane = Lane::own();
+      const int fragment = round / kWords, word = round % kWords;
+      const int first = Runs<kKeys>::first(lane.quarter) / kLaneElements;
+      const uint32_t own = first * kGroupBytes + lane.row * sizeof(Chunk);
+      return isa::load<4>(buffer_,
+                          (first >= -first_group_ - fragment ? own : GlobalTile::kNowhere) +
+                              fragment * kGroupBytes + word * kFragment * sizeof(Chunk));
+    }
+
+   private:
+    int first_group_;
+    isa::Buffer buffer_;
+  };
 
  public:
   struct Storage {
@@ -63,8 +87,8 @@ class ForwardWave {
     const int key_head = problem.key_head(plan_.head);
     keys_ = GlobalRows::of(params.buffers.key, problem.key_layout(), plan_.sequence, Side::kKeys,
                            key_head);
-    values_ = reinterpret_cast<const ValueTile<kHead>*>(
-        params.values.first_of(problem, plan_.sequence, plan_.place, key_head));
+    values_ = params.values.first_of<const ValueGroup<kHead>>(problem, plan_.sequence, plan_.place,
+                                                              key_head);
     gpu::TileStream stream = params.work.stream<true>(plan_, ForwardTiles::shape(), plan_.head);
 
     start_keys(stream);
@@ -90,8 +114,7 @@ class ForwardWave {
     end_matrix_phase();
 
     if (!rows_.see_all_of(step_)) hide(scores);
-    const isa::Buffer value_tile =
-        isa::make_buffer(values_ + ceil_div<uint32_t>(step_.first, kKeys), sizeof(*values_));
+    const ValueTile value_tile(values_, step_.first);
     if (--steps_left_ > 0) start_keys(stream);
     Values values;
     Weights weights;
@@ -99,8 +122,7 @@ class ForwardWave {
     for (int i = 0; i < kFragments; ++i) {
       // Only by the last fragment have enough scores given up their registers.
 #pragma unroll
-      for (int j = 0; j < kValuesAhead && i == kFragments - 1; ++j)
-        values[j] = load_values(value_tile, j);
+      for (int j = 0; j < kValuesAhead && i == kFragments - 1; ++j) values[j] = value_tile.load(j);
       softmax_[i].template absorb<kRounding>(scores[i], factor_, weights[i]);
     }
     end_softmax_phase();
@@ -193,15 +215,11 @@ class ForwardWave {
     }
   }
 
-  JAX_ATTN_DEVICE static Chunk load_values(isa::Buffer tile, int round) {
-    return isa::load<4>(tile, (round * kWaveLanes + Lanes::lane()) * sizeof(Chunk));
-  }
-
-  JAX_ATTN_DEVICE void multiply_values(const Weights& weights, Values& values, isa::Buffer tile) {
+  JAX_ATTN_DEVICE void multiply_values(const Weights& weights, Values& values, ValueTile tile) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round + kValuesAhead < kRounds)
-        values[round + kValuesAhead] = load_values(tile, round + kValuesAhead);
+        values[round + kValuesAhead] = tile.load(round + kValuesAhead);
       if (round == kRounds - kKeysAhead) read_first_operands();
       isa::keep_order();
 #pragma unroll
@@ -236,7 +254,7 @@ class ForwardWave {
   const HeldRows<ForwardTiles> rows_;
   const float factor_;  // from a score to a base-2 logit
   GlobalRows keys_;
-  const ValueTile<kHead>* values_;
+  const ValueGroup<kHead>* values_;
   int steps_left_ = plan_.steps;
   gpu::Step step_;  // whose keys were loaded last
   Chunk key_chunks_[kRounds];

@@ -30,6 +30,12 @@ JAX_ATTN_DEVICE Operand to_operand(Accumulator values, Rounding rounding = Round
           round_pair<Element, kNaNs>(values.z, values.w, rounding)};
 }
 
+template <class Element>
+JAX_ATTN_DEVICE float sum_of(Operand operand) {
+  return (widen<Element>(operand.x, 0) + widen<Element>(operand.x, 1)) +
+         (widen<Element>(operand.y, 0) + widen<Element>(operand.y, 1));
+}
+
 // A lane has scores for one run of a streamed tile: a quarter of it, four in each fragment.
 template <int kStreamed>
 struct Runs {
@@ -117,12 +123,10 @@ struct Columns {
   }
 };
 
-// One of the ValueTiles: those operands for each fragment and word, as each lane loads them.
+// One of the ValueGroups: those operands for each word, as a quarter of the wave loads them.
 template <int kHead>
-struct ValueTile {
-  static constexpr int kChunks = Runs<ForwardTiles::kStreamed>::kFragments * Columns<kHead>::kWords;
-
-  Chunk chunks[kChunks][kWaveLanes];
+struct ValueGroup {
+  Chunk chunks[Columns<kHead>::kWords][kFragment];
 };
 
 // The sums of those products. A lane ends with a contiguous quarter of its held row.
@@ -139,6 +143,19 @@ class WeightedSums {
   JAX_ATTN_DEVICE void scale(float factor) {
 #pragma unroll
     for (Accumulator& part : parts_) part *= factor;
+  }
+
+  // Subtracts a multiple of a row that has so many channels.
+  JAX_ATTN_DEVICE void subtract(Lane lane, const Element* row, int channels, float factor) {
+#pragma unroll
+    for (int first = 0; first < kOwn; first += kChunkChannels) {
+      const int channel = lesser(lane.quarter * kOwn + first, channels - kChunkChannels);
+      const Chunk chunk = *reinterpret_cast<const Chunk*>(row + channel);
+#pragma unroll
+      for (int i = 0; i < kChunkChannels; ++i)
+        parts_[(first + i) % kParts][(first + i) / kParts] -=
+            factor * widen<Element>(chunk[i / 2], i % 2);
+    }
   }
 
   // Nothing from `channels` on.

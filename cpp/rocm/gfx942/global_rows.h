@@ -13,6 +13,9 @@ namespace jax_attn::gfx942 {
 // their offsets lie past the descriptor's size, or are negative and so wrap around to there.
 class GlobalTile {
  public:
+  // A tile has under 2^30 bytes, so this stays out of range whichever of its rows is added.
+  static constexpr uint32_t kNowhere = 1u << 31;
+
   JAX_ATTN_DEVICE GlobalTile(const std::byte* first, int row_bytes, int channels, Interval rows)
       : buffer_(isa::make_buffer(first + rows.begin * row_bytes, rows.size() * row_bytes)),
         row_bytes_(row_bytes),
@@ -46,9 +49,6 @@ class GlobalTile {
   }
 
  private:
-  // A tile has under 2^30 bytes, so this stays out of range whichever of its rows is added.
-  static constexpr uint32_t kNowhere = 1u << 31;
-
   // The lane's part is the same in every step.
   JAX_ATTN_DEVICE uint32_t offset(int wave_row, int lane_row, int channel) const {
     const uint32_t own =

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "gpu/key_centres.h"
 #include "gpu/planning.h"
 #include "gpu/tail_rows.h"
 #include "gpu/teams.h"
@@ -13,9 +14,12 @@ namespace {
 
 using rocm::LaunchContext;
 
+std::string for_dtype(const std::string& kernel, const Problem& problem) {
+  return kernel + (problem.element_type == ElementType::kBFloat16 ? "_bf16" : "_f16");
+}
+
 std::string instance(const std::string& kernel, const Problem& problem) {
-  return kernel + (problem.element_type == ElementType::kBFloat16 ? "_bf16_" : "_f16_") +
-         std::to_string(head_bucket(problem));
+  return for_dtype(kernel, problem) + "_" + std::to_string(head_bucket(problem));
 }
 
 const char* forward_kernel(Rounding rounding) {
@@ -29,8 +33,14 @@ struct Passes {
   void summarise(int blocks, int waves, const gpu::PlanningParams& params) const {
     context.launch(passes_code, "summarise_segments", {blocks, waves * kWaveLanes}, params);
   }
-  void map(int blocks, int waves, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "map_tiles", {blocks, waves * kWaveLanes}, params);
+  void summarise_words(int blocks, const gpu::PlanningParams& params) const {
+    context.launch(passes_code, "summarise_words", {blocks, kWaveLanes}, params);
+  }
+  void map_segments(int blocks, const gpu::PlanningParams& params) const {
+    context.launch(passes_code, "map_segments", {blocks, kWaveLanes}, params);
+  }
+  void map_mask(int blocks, int waves, const gpu::PlanningParams& params) const {
+    context.launch(passes_code, "map_mask", {blocks, waves * kWaveLanes}, params);
   }
   void order(int blocks, int threads, const gpu::PlanningParams& params) const {
     context.launch(passes_code, "order_tiles", {blocks, threads}, params);
@@ -84,19 +94,20 @@ DieOrder order_of(const Problem& problem, const gpu::WorkList& work, Side held,
   return {dies, run, whole_items - whole_items % (dies * run)};
 }
 
-ValueTiles repack_values(const Problem& problem, const void* value, LaunchContext& context) {
-  const int head = head_bucket(problem);
-  ValueTiles tiles{.data = nullptr,
-                   .tile_bytes = ForwardTiles::kStreamed * head * kElementBytes,
-                   .slots = ValueTiles::slots_of(problem).live_count(),
-                   .is_shared = problem.key_batch < problem.batch && !problem.key_lengths &&
-                                !problem.is_packed()};
-  const int64_t entries = tiles.is_shared ? problem.key_batch : problem.batch;
-  const int64_t count = entries * problem.key_heads * tiles.slots;
-  tiles.data = context.workspace.take<std::byte>(count * tiles.tile_bytes);
-  context.launch(passes_code, "repack_" + std::to_string(head), {count, kRepackThreads},
-                 RepackParams{problem, value, tiles});
-  return tiles;
+ValueGroups repack_values(const Problem& problem, const void* value, LaunchContext& context) {
+  using Numbering = ValueGroups::Numbering;
+  const bool is_shared =
+      problem.key_batch < problem.batch && !problem.key_lengths && !problem.is_packed();
+  const int64_t planes = int64_t{is_shared ? problem.key_batch : problem.batch} * problem.key_heads;
+  const auto numbering = gpu::checked_groups<Numbering>(problem, Side::kKeys, planes);
+  const int head = head_bucket(problem), group_bytes = Numbering::kRows * head * kElementBytes;
+  const ValueGroups groups{
+      context.workspace.take<std::byte>(planes * numbering.per_plane * group_bytes), numbering,
+      is_shared};
+  context.launch(passes_code, "repack_" + std::to_string(head),
+                 {planes * ValueGroups::slots_of(problem).live_count(), kRepackThreads},
+                 RepackParams{problem, value, groups});
+  return groups;
 }
 
 // It takes its own copy of the workspace, so the next kernel may use the same bytes again.
@@ -136,7 +147,7 @@ bool try_decoding(const Problem& problem, const ForwardBuffers& buffers, Roundin
 void forward(const Problem& problem, const ForwardBuffers& buffers, Rounding rounding,
              LaunchContext context) {
   constexpr gpu::TileShape kShape = ForwardTiles::shape();
-  const ValueTiles values = repack_values(problem, buffers.value, context);
+  const ValueGroups values = repack_values(problem, buffers.value, context);
   gpu::WorkList work = plan_work(problem, kShape, context);
   const PartialResults partials =
       gpu::split_tail(work, problem, kShape, context.device.compute_units, context.workspace);
@@ -153,6 +164,11 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, Rounding rou
 void backward(const Problem& problem, const BackwardBuffers& buffers, LaunchContext context) {
   const int64_t rows = int64_t{problem.batch} * problem.query_heads * problem.queries;
   RowStatistics* const statistics = context.workspace.take<RowStatistics>(rows);
+  if (buffers.centring) {
+    context.launch(passes_code, for_dtype("centres", problem),
+                   {CentreTile::count(problem), gpu::kCentreThreads},
+                   gpu::CentreParams{problem, buffers.key, buffers.centring});
+  }
   launch_gradient<QueryGradientTiles>("query_gradient", problem, buffers, statistics, context);
   launch_gradient<KeyGradientTiles>("key_gradient", problem, buffers, statistics, context);
 }

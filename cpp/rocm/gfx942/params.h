@@ -26,31 +26,33 @@ struct DieOrder {
   }
 };
 
-// The values in the order of the matrix instruction's operands, tile by tile of each sequence.
-struct ValueTiles {
-  std::byte* data;
-  int tile_bytes;
-  int slots;  // of one head
+// The values in the order of the matrix instruction's operands, in groups of a lane's four keys.
+struct ValueGroups {
+  using Numbering = RowGroups<4>;
 
-  // Entries of the batch that share their keys share these too, unless their tiles may differ.
+  void* data;
+  Numbering numbering;
+
+  // Entries of the batch that share their keys share these too, unless their groups may differ.
   bool is_shared;
 
   JAX_ATTN_INLINE static TileSlots slots_of(const Problem& problem) {
     return {problem, Side::kKeys, ForwardTiles::kStreamed};
   }
 
-  JAX_ATTN_INLINE std::byte* first_of(const Problem& problem, const Sequence& sequence,
-                                      TilePlace place, int key_head) const {
-    const int64_t entry = is_shared ? sequence.key_entry : sequence.batch;
-    const int slot = slots_of(problem).first_of(sequence.keys.begin, place.sequence);
-    return data + ((entry * problem.key_heads + key_head) * slots + slot) * tile_bytes;
+  template <class Group>
+  JAX_ATTN_INLINE Group* first_of(const Problem& problem, const Sequence& sequence, TilePlace place,
+                                  int key_head) const {
+    const int entry = is_shared ? sequence.key_entry : sequence.batch;
+    return static_cast<Group*>(data) + numbering.first_of(entry * problem.key_heads + key_head,
+                                                          sequence.keys.begin, place.sequence);
   }
 };
 
 struct RepackParams {
   Problem problem;
   const void* value;
-  ValueTiles tiles;
+  ValueGroups groups;
 };
 
 struct ForwardParams {
@@ -58,7 +60,7 @@ struct ForwardParams {
   ForwardBuffers buffers;
   gpu::WorkList work;
   DieOrder order;
-  ValueTiles values;
+  ValueGroups values;
   PartialResults partials;
 };
 

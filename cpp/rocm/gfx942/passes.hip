@@ -1,4 +1,5 @@
 // The small kernels before and after a main one.
+#include "gpu/key_centres.h"
 #include "gpu/planning_kernels.h"
 #include "gpu/tail_rows.h"
 #include "gpu/tile_lists.h"
@@ -7,35 +8,35 @@
 
 namespace jax_attn::gfx942 {
 
-// A block makes one of the ValueTiles, and each of its waves one fragment. Neighbouring blocks take
+// A block repacks one tile of values, and each of its waves one fragment. Neighbouring blocks take
 // neighbouring heads, as memory has them.
 template <int kHead>
 JAX_ATTN_DEVICE void repack(const RepackParams& params) {
   constexpr int kKeys = ForwardTiles::kStreamed;
   const Problem& problem = params.problem;
-  const ValueTiles& tiles = params.tiles;
+  const ValueGroups& groups = params.groups;
+  const TileSlots slots = ValueGroups::slots_of(problem);
   const uint32_t block = Lanes::block(), slot = block / problem.key_heads;
-  const int head = block % problem.key_heads, entry = slot / tiles.slots;
-  const int batch = tiles.is_shared ? entry * problem.key_sharers : entry;
-  const HeldTile tile = ValueTiles::slots_of(problem).tile_in(batch, slot % tiles.slots);
+  const int head = block % problem.key_heads, entry = slot / slots.live_count();
+  const int batch = groups.is_shared ? entry * problem.key_sharers : entry;
+  const HeldTile tile = slots.tile_in(batch, slot % slots.live_count());
   const Visibility band = tile.sequence.visibility;
   const Interval needed =
-      tiles.is_shared ? Interval{0, band.columns} : band.seen_by_any(band.live_rows());
+      groups.is_shared ? Interval{0, band.columns} : band.seen_by_any(band.live_rows());
   if (tile.rows.intersect(needed).empty()) return;
 
   const Lane lane = Lane::own();
-  const int fragment = Lanes::warp();
+  const int first_key = Runs<kKeys>::first(lane.quarter, Lanes::warp());
   const auto columns =
       GlobalRows::of(params.value, problem.value_layout(), tile.sequence, Side::kKeys, head)
           .tile(tile.rows.begin, kKeys)
-          .template load_columns<kHead>(lane, Runs<kKeys>::first(lane.quarter, fragment));
-  auto* const target =
-      reinterpret_cast<ValueTile<kHead>*>(tiles.first_of(problem, tile.sequence, tile.place, head));
+          .template load_columns<kHead>(lane, first_key);
+  const int group = ValueGroups::Numbering::from(tile.rows.begin + first_key);
+  if (group < 0) return;
+  auto* const target = groups.first_of<ValueGroup<kHead>>(problem, tile.sequence, tile.place, head);
 #pragma unroll
-  for (int word = 0; word < columns.kWords; ++word) {
-    target[tile.place.tile].chunks[fragment * columns.kWords + word][Lanes::lane()] =
-        columns.transposed(word);
-  }
+  for (int word = 0; word < columns.kWords; ++word)
+    target[group].chunks[word][lane.row] = columns.transposed(word);
 }
 
 template <class Rows>
@@ -53,6 +54,32 @@ JAX_ATTN_DEVICE void merge(const MergeParams<Rows>& params) {
       });
 }
 
+struct Floats {
+  template <class Element>
+  JAX_ATTN_DEVICE static float widen(uint32_t word, int index) {
+    return gfx942::widen<Element>(word, index);
+  }
+
+  template <class Element>
+  JAX_ATTN_DEVICE static uint32_t pack(const float* values) {
+    return round_pair<Element>(values[0], values[1], Rounding::kNearestEven);
+  }
+
+  // No kernel here takes a bias.
+  JAX_ATTN_DEVICE static float bias_at(const Bias&, int64_t) { return 0.0f; }
+};
+
+template <class Element>
+JAX_ATTN_DEVICE void find_centres() {
+  JAX_ATTN_LDS gpu::CentreStorage shared;
+  gpu::find_centres<Lanes, Element, Floats>(isa::argument<gpu::CentreParams>(), shared);
+}
+
+JAX_ATTN_KERNEL(gpu::kCentreThreads, 1) centres_bf16(gpu::CentreParams) {
+  find_centres<BFloat16>();
+}
+JAX_ATTN_KERNEL(gpu::kCentreThreads, 1) centres_f16(gpu::CentreParams) { find_centres<Float16>(); }
+
 JAX_ATTN_KERNEL(kRepackThreads, 1) repack_64(RepackParams params) { repack<64>(params); }
 JAX_ATTN_KERNEL(kRepackThreads, 1) repack_128(RepackParams params) { repack<128>(params); }
 
@@ -67,9 +94,17 @@ JAX_ATTN_KERNEL(gpu::kSummaryWarps* kWaveLanes, 1) summarise_segments(gpu::Plann
   gpu::summarise_segments<Lanes>(params);
 }
 
-JAX_ATTN_KERNEL(gpu::kMaskWarps* kWaveLanes, 4) map_tiles(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(kWaveLanes, 1) summarise_words(gpu::PlanningParams params) {
+  gpu::summarise_words<Lanes>(params);
+}
+
+JAX_ATTN_KERNEL(kWaveLanes, 1) map_segments(gpu::PlanningParams params) {
+  gpu::map_segments<Lanes>(params);
+}
+
+JAX_ATTN_KERNEL(gpu::kMaskWarps* kWaveLanes, 4) map_mask(gpu::PlanningParams params) {
   JAX_ATTN_LDS gpu::MapStorage shared;
-  gpu::map_tiles<Lanes>(params, shared);
+  gpu::map_mask<Lanes>(params, shared);
 }
 
 JAX_ATTN_KERNEL(gpu::kOrderWindow, 1) order_tiles(gpu::PlanningParams params) {

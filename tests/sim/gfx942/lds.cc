@@ -110,6 +110,15 @@ Opcode read_two(int stride) {
           }};
 }
 
+Opcode write_two(int stride) {
+  return {Unit::kLds, 0, [=](Wave& wave, const Instruction& own) {
+            const Lanes<u32> addresses = wave.vector(own.source(0));
+            const int unit = stride * own.source(1).count * sizeof(u32);
+            transfer(wave, addresses, own.offset * unit, own.source(1), /*is_read=*/false);
+            transfer(wave, addresses, own.second_offset * unit, own.source(2), /*is_read=*/false);
+          }};
+}
+
 // Between lanes, through no memory. What no active lane has sent is 0.
 Opcode exchange(bool pulls) {
   return {Unit::kLds, 1, [=](Wave& wave, const Instruction& own) {
@@ -131,6 +140,7 @@ void add_lds_opcodes(Opcodes& table) {
     table["ds_write" + width] = {Unit::kLds, 0, write};
     table["ds_read2" + width] = read_two(1);
     table["ds_read2st64" + width] = read_two(64);
+    table["ds_write2st64" + width] = write_two(64);
   }
   table["ds_bpermute_b32"] = exchange(/*pulls=*/true);
   table["ds_permute_b32"] = exchange(/*pulls=*/false);

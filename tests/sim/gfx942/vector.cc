@@ -62,6 +62,13 @@ Opcode whole(Act act) {
 
 float flushed(float x) { return std::abs(x) < FLT_MIN ? std::copysign(0.0f, x) : x; }
 
+// Signalling and quiet NaN are 0 and 1. The numbers follow from -infinity to +infinity.
+int class_of(float x) {
+  if (std::isnan(x)) return std::bit_cast<u32>(x) >> 22 & 1;
+  const int size = std::isinf(x) ? 3 : std::isnormal(x) ? 2 : x != 0;
+  return std::signbit(x) ? 5 - size : 6 + size;
+}
+
 // These know no subnormals. They are exact here, where the hardware's may be off by one unit.
 template <class Function>
 Opcode transcendental(Function compute) {
@@ -262,6 +269,7 @@ void add_floats(Opcodes& table) {
   table["v_pk_add_f32"] = packed(std::plus{});
   table["v_cmp_o_f32"] = lanewise([](float a, float b) { return !std::isunordered(a, b); });
   table["v_cmp_u_f32"] = lanewise([](float a, float b) { return std::isunordered(a, b); });
+  table["v_cmp_class_f32"] = lanewise([](float x, u32 classes) { return bool(classes >> class_of(x) & 1); });
 
   table["v_exp_f32"] = transcendental([](float x) { return std::exp2(x); });
   table["v_log_f32"] = transcendental([](float x) { return std::log2(x); });
@@ -270,6 +278,7 @@ void add_floats(Opcodes& table) {
   table["v_trunc_f32"] = lanewise([](float x) { return std::trunc(x); });
   table["v_ldexp_f32"] = lanewise([](float x, i32 n) { return std::ldexp(x, n); });
   table["v_cvt_f32_u32"] = lanewise([](u32 x) { return float(x); });
+  table["v_cvt_f32_ubyte0"] = lanewise([](u32 x) { return float(x & 255); });
   table["v_cvt_f32_i32"] = lanewise([](i32 x) { return float(x); });
   table["v_cvt_u32_f32"] = lanewise([](float x) { return saturated<u32>(x); });
   table["v_cvt_i32_f32"] = lanewise([](float x) { return saturated<i32>(x); });

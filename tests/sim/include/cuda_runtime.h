@@ -53,6 +53,7 @@ struct cudaLaunchConfig_t {
 
 const char* cudaGetErrorName(cudaError_t status);
 const char* cudaGetErrorString(cudaError_t status);
+cudaError_t cudaGetDevice(int* ordinal);
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int ordinal);
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t);
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,

@@ -15,7 +15,10 @@ using namespace jax_attn::sim;
 namespace {
 
 std::string last_report;
-std::map<void (*)(), size_t> allowed_shared_bytes;
+
+// For each kernel whose limit was set, on each kind of GPU.
+std::map<std::pair<void (*)(), int>, size_t> allowed_shared_bytes;
+constexpr size_t kDefaultSharedBytes = 48 * 1024;
 
 int block_shared_bytes() {
   const int capability = device.settings.compute_capability;
@@ -35,6 +38,11 @@ const char* cudaGetErrorName(cudaError_t status) {
 }
 
 const char* cudaGetErrorString(cudaError_t) { return last_report.c_str(); }
+
+cudaError_t cudaGetDevice(int* ordinal) {
+  *ordinal = 0;
+  return cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   const Settings& settings = device.settings;
@@ -82,7 +90,12 @@ cudaError_t allow_shared_bytes(void (*kernel)(), int bytes) {
   if (bytes < 0 || bytes > block_shared_bytes()) {
     return failure(cudaErrorInvalidValue, text("no block has ", bytes, " bytes of shared memory"));
   }
-  allowed_shared_bytes[kernel] = bytes;
+  // On a GPU that is a race: it can fall between another thread's setting and its launch.
+  if (allowed_shared_bytes.try_emplace({kernel, compute_capability()}, bytes).first->second !=
+      size_t(bytes)) {
+    return failure(cudaErrorInvalidValue,
+                   "launches of one kernel set different shared-memory limits");
+  }
   return cudaSuccess;
 }
 
@@ -99,7 +112,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
     return failure(cudaErrorInvalidValue, text(blocks, " blocks in clusters of ", cluster,
                                                " are invalid or not modelled"));
   }
-  if (config.dynamicSmemBytes > allowed_shared_bytes[call.kernel]) {
+  const auto allowed = allowed_shared_bytes.find({call.kernel, compute_capability()});
+  if (config.dynamicSmemBytes >
+      (allowed == allowed_shared_bytes.end() ? kDefaultSharedBytes : allowed->second)) {
     return failure(cudaErrorInvalidValue, "the launch has more shared memory than was allowed");
   }
   if (call.params_bytes > kMaxParamsBytes) {

@@ -10,6 +10,7 @@
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
 #include "machine/tensor_memory.h"
+#include "machine/truncation.h"
 
 namespace jax_attn::sim {
 namespace {
@@ -198,6 +199,7 @@ void multiply(const Operation& operation, const TensorMma& mma, const Instructio
               const Matrix& a, const Matrix& b) {
   constexpr int kAtOnce = 8;
   using Run [[gnu::vector_size(64), gnu::aligned(4)]] = float;
+  using Floats [[gnu::vector_size(sizeof(Run))]] = float;
   const int rows = own.rows / mma.blocks, width = own.columns * rows / kRows;
   operation.touch(mma.result, width, true);
   for (int lane = 0; lane < kRows; lane += kAtOnce) {
@@ -211,7 +213,7 @@ void multiply(const Operation& operation, const TensorMma& mma, const Instructio
       for (int i = 0; i < kAtOnce; ++i) {
         Run& total =
             *reinterpret_cast<Run*>(&operation.memory.words[lane + i][mma.result + column]);
-        total = mma.accumulates ? total + sums[i] : sums[i];
+        total = mma.accumulates ? add_toward_zero<Floats>(total, sums[i]) : sums[i];
       }
     }
   }

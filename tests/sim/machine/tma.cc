@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cuda/ptx/cluster.h"
+#include "machine/device.h"
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
 #include "machine/swizzle.h"
@@ -16,8 +17,13 @@ constexpr int kRank = 4;
 constexpr int kElementBytes = 2;
 constexpr uint64_t kEncoded = 0x70616d726f736e65;
 
+// A model of the driver's fault on Blackwell: it judges the array's size by the map's extents.
+constexpr uint64_t kLargeArray = 1 << 21;
+constexpr size_t kLargeArrayBytes = 128 * 1024;
+
 struct TensorMap {
   uint64_t mark;
+  uint64_t flags;
   const std::byte* data;
   int64_t sizes[kRank];
   int64_t strides[kRank];  // in bytes
@@ -32,6 +38,10 @@ TensorMap decode(const CUtensorMap& opaque) {
   TensorMap map;
   std::memcpy(&map, &opaque, sizeof map);
   if (map.mark != kEncoded) fail("a tensor map was never encoded");
+  for (const Allocation& array : device.allocations) {
+    if (map.flags & kLargeArray && array.data == map.data && array.bytes < kLargeArrayBytes)
+      fail("a tensor map takes ", array.name, " for a large array");
+  }
   return map;
 }
 
@@ -92,8 +102,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint
                                 CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   if (rank != kRank) return CUDA_ERROR_INVALID_VALUE;
-  TensorMap map{kEncoded, static_cast<const std::byte*>(data),  {}, {kElementBytes},
-                {},       swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+  TensorMap map{kEncoded,        0,  static_cast<const std::byte*>(data),  {},
+                {kElementBytes}, {}, swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
   bool valid = reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0 &&
                box[0] * kElementBytes == kSwizzleSpan;
   for (int axis = 0; axis < kRank; ++axis) {
@@ -105,6 +115,9 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint
     valid &= strides[axis - 1] % kChunkBytes == 0 && strides[axis - 1] < uint64_t{1} << 40;
     map.strides[axis] = strides[axis - 1];
   }
+  const double bytes = double(kElementBytes) * sizes[0] * sizes[1] * sizes[2] * sizes[3];
+  if (device.settings.compute_capability >= 100 && bytes >= kLargeArrayBytes)
+    map.flags = kLargeArray;
   std::memcpy(opaque, &map, sizeof map);
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

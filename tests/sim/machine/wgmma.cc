@@ -6,6 +6,7 @@
 #include "cuda/ptx/math.h"
 #include "machine/matrix_layout.h"
 #include "machine/memory.h"
+#include "machine/truncation.h"
 
 namespace jax_attn::sim {
 namespace {
@@ -174,7 +175,7 @@ void multiply_as(const Product& product) {
     } else {
       Column sum{};
       for (int term = 0; term < kDepth<Element>; ++term) sum += a[term] * b.at(column, term);
-      total = instruction.accumulate ? total + sum : sum;
+      total = instruction.accumulate ? add_toward_zero(total, sum) : sum;
     }
   }
 }

@@ -108,6 +108,12 @@ float widen(uint32_t pair, int half = 0) {
   return __builtin_bit_cast(_Float16, bits);
 }
 
+template <class Element>
+uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return pack<Element>(widen<Element>(a, 0) + widen<Element>(b, 0),
+                       widen<Element>(a, 1) + widen<Element>(b, 1));
+}
+
 inline uint16_t exp2_bfloat16(uint16_t bits) {
   return sim::round_to_bfloat16(exp2(widen<BFloat16>(bits)));
 }

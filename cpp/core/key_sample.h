@@ -1,0 +1,172 @@
+// Finds the centres of centring.h: for each query, a mean of keys that it sees.
+//
+// A sample of keys serves a tile of queries. It lies beside the tile, because rotary embeddings
+// turn an offset slowly along the sequence. Where segment ids, a mask or a bias hide some of the
+// sample, neighbouring queries form groups by what they see, and each group gets a mean of its own.
+#pragma once
+
+#include <cstdint>
+
+#include "core/buffers.h"
+#include "core/portability.h"
+#include "core/problem.h"
+#include "core/slots.h"
+
+namespace jax_attn {
+
+// One bit for each key of a sample.
+using SampleBits = uint64_t;
+
+// Evenly spaced positions.
+struct KeySample {
+  static constexpr int kMostKeys = 64;
+
+  int first;
+  int stride;
+  int size;
+
+  JAX_ATTN_INLINE static KeySample of(Interval keys) {
+    const int stride = greater(ceil_div(keys.size(), int{kMostKeys}), 1);
+    return {keys.begin, stride, ceil_div(keys.size(), stride)};
+  }
+
+  JAX_ATTN_INLINE int operator[](int index) const { return first + index * stride; }
+  JAX_ATTN_INLINE SampleBits all() const {
+    return size == 0 ? 0 : ~SampleBits{0} >> (kMostKeys - size);
+  }
+};
+
+// What turns a sum of keys into a centre. A key that is hidden from some queries may be NaN or
+// infinite, and the correction must not carry that any further.
+JAX_ATTN_INLINE float centre_from(float sum, SampleBits keys) {
+  return fabsf(sum) < kInfinity ? sum * (1.0f / count_ones(keys)) : 0.0f;
+}
+
+// One tile of queries of one key head. A group of query heads is judged by its first.
+class CentreTile {
+ public:
+  // With a pattern, the sample has every key beside the tile, so that no short segment is missed.
+  static constexpr int kPatternedQueries = KeySample::kMostKeys, kPlainQueries = 256;
+
+  // Queries that see nothing of the nearby sample try one that spans the tile's whole band.
+  enum Reach { kNearby, kWholeBand };
+
+  JAX_ATTN_INLINE static bool is_patterned(const Problem& problem) {
+    return problem.has_pattern() || problem.bias;
+  }
+
+  JAX_ATTN_INLINE static TileSlots slots(const Problem& problem) {
+    return {problem, Side::kQueries,
+            is_patterned(problem) ? int{kPatternedQueries} : int{kPlainQueries}};
+  }
+
+  JAX_ATTN_INLINE static int64_t count(const Problem& problem) {
+    return int64_t{problem.batch} * slots(problem).count() * problem.key_heads;
+  }
+
+  // Neighbouring indices take neighbouring heads, as memory has them.
+  JAX_ATTN_INLINE CentreTile(const Problem& problem, const Centring& centring, uint32_t index)
+      : problem_(problem), centring_(centring), key_head_(index % problem.key_heads) {
+    const uint32_t per_entry = slots(problem).count(), slot = index / problem.key_heads;
+    slot_ = slot % per_entry;
+    const HeldTile tile = slots(problem).tile_in(slot / per_entry, slot_);
+    sequence_ = tile.sequence;
+    span_ = tile.rows;
+  }
+
+  // Padding included.
+  JAX_ATTN_INLINE Interval queries() const {
+    return span_.intersect({0, sequence_.queries.size()});
+  }
+
+  JAX_ATTN_INLINE KeySample sample(Reach reach) const {
+    const Interval seen = sequence_.visibility.seen_by_any(span_);
+    if (reach == kWholeBand || seen.size() <= span_.size()) return KeySample::of(seen);
+    const int first = clamp(diagonal(), seen.begin, seen.end - span_.size());
+    return KeySample::of(Interval::of_size(first, span_.size()));
+  }
+
+  // By the segment ids, the mask and the bias. `bias_at(offset)` reads the bias as a float.
+  template <class BiasAt>
+  JAX_ATTN_INLINE SampleBits seen_by(int query, KeySample sample, BiasAt bias_at) const {
+    const int head = key_head_ * problem_.group_size();
+    SampleBits bits = sample.all();
+    const auto keep_if = [&](auto is_seen) {
+      SampleBits kept = 0;
+      for (int i = 0; i < sample.size; ++i) kept |= SampleBits{is_seen(sample[i])} << i;
+      bits &= kept;
+    };
+    if (problem_.query_segments) {
+      const int32_t own = problem_.segments(sequence_, Side::kQueries)[query];
+      const int32_t* const ids = problem_.segments(sequence_, Side::kKeys);
+      keep_if([&](int key) { return ids[key] == own; });
+    }
+    if (problem_.mask) {
+      const BitMask::Row row = problem_.mask.first_row(sequence_.batch, head).down(query);
+      keep_if([&](int key) { return row.at(key) != 0; });
+    }
+    if (problem_.bias) {
+      const Broadcast& shape = problem_.bias.shape;
+      const int64_t row =
+          shape.plane_offset(sequence_.batch, head) + int64_t{query} * shape.row_stride();
+      keep_if([&](int key) { return bias_at(row + key * shape.column_stride()) > kMaskingBias; });
+    }
+    return bits;
+  }
+
+  // Calls `visit(queries, keys)` for each run of queries whose keys overlap. `seen` has those of
+  // each of the tile's queries, and one that has none is left out.
+  template <class Visit>
+  JAX_ATTN_INLINE void for_each_group(const SampleBits* seen, Visit visit) const {
+    const Interval all = queries();
+    JAX_ATTN_NO_UNROLL
+    for (int first = 0, end; first < all.size(); first = end) {
+      SampleBits keys = seen[first];
+      for (end = first + 1; end < all.size() && (keys & seen[end]) != 0; ++end) keys |= seen[end];
+      if (keys != 0) visit(Interval{first, end}.relative_to(-all.begin), keys);
+    }
+  }
+
+  // The place of a group's centre. There is room for one a query, or else for one a tile.
+  JAX_ATTN_INLINE int index_of(Interval group) const {
+    return centring_.count == problem_.queries ? sequence_.queries.begin + group.begin : slot_;
+  }
+
+  template <class Element>
+  JAX_ATTN_INLINE Element* centre_of(Interval group) const {
+    return centring_.at<Element>(problem_, sequence_.batch, index_of(group), key_head_);
+  }
+
+  // For each query of the sequence, the index of its centre.
+  JAX_ATTN_INLINE int32_t* indices() const {
+    return centring_.centre_of_query + centring_.first_query(problem_, sequence_, key_head_);
+  }
+
+  template <class Element>
+  JAX_ATTN_INLINE const Element* key(const void* keys, int position) const {
+    return static_cast<const Element*>(keys) +
+           problem_.key_layout().offset(sequence_.key_entry, sequence_.keys.begin + position,
+                                        key_head_);
+  }
+
+ private:
+  // Additive masks are -10,000 or lower, and no learned bias comes near.
+  static constexpr float kMaskingBias = -1000.0f;
+
+  // The key that stands where the tile's first query does.
+  JAX_ATTN_INLINE int diagonal() const {
+    const int queries = sequence_.queries.size(), keys = sequence_.keys.size();
+    if (queries == keys) return span_.begin;
+    if (sequence_.visibility.upper < keys) return span_.begin + sequence_.visibility.upper;
+    return static_cast<int>(greater(span_.begin, 0) / float(queries) * keys);
+  }
+
+  const Problem& problem_;
+  const Centring& centring_;
+  const int key_head_;
+  int slot_;
+  Sequence sequence_;
+  Interval span_;
+};
+
+}  // namespace jax_attn

@@ -1,0 +1,94 @@
+// The kernel that finds the centres of core/centring.h. A block takes one CentreTile.
+//
+// `Lanes` is a back end's thread identities, and `Floats<Element>` its conversions.
+#pragma once
+
+#include <cstdint>
+
+#include "core/key_sample.h"
+
+namespace jax_attn::gpu {
+
+inline constexpr int kCentreThreads = CentreTile::kPatternedQueries;
+
+struct CentreParams {
+  Problem problem;
+  const void* key;
+  Centring centring;
+};
+
+struct CentreStorage {
+  SampleBits seen[CentreTile::kPatternedQueries];
+};
+
+// A thread takes a word of channels at a time. In place of a key that does not count it loads the
+// first that does, so that no load waits behind a branch.
+template <class Lanes, class Element, class Floats>
+JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& tile,
+                                  KeySample sample, Interval group, SampleBits keys) {
+  constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element), kInFlight = 16;
+  const int64_t stride = params.problem.key_layout().row_stride() / kPerWord * sample.stride;
+  const int lowest = count_ones((keys & -keys) - 1);
+  for (int word = Lanes::thread(); word < params.problem.head_size / kPerWord;
+       word += kCentreThreads) {
+    const auto* const own =
+        reinterpret_cast<const uint32_t*>(tile.key<Element>(params.key, sample.first)) + word;
+    float sums[kPerWord] = {};
+    JAX_ATTN_NO_UNROLL
+    for (int first = lowest; first < sample.size && keys >> first != 0; first += kInFlight) {
+      const uint32_t counted = keys >> first;
+      uint32_t words[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        words[i] = own[(counted >> i & 1 ? first + i : lowest) * stride];
+#pragma unroll
+      for (int i = 0; i < kInFlight * kPerWord; ++i) {
+        const uint32_t bits = counted >> i / kPerWord & 1 ? words[i / kPerWord] : 0;
+        sums[i % kPerWord] += Floats::template widen<Element>(bits, i % kPerWord);
+      }
+    }
+#pragma unroll
+    for (float& sum : sums) sum = centre_from(sum, keys);
+    reinterpret_cast<uint32_t*>(tile.centre_of<Element>(group))[word] =
+        Floats::template pack<Element>(sums);
+  }
+}
+
+template <class Lanes, class Element, class Floats>
+JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& shared) {
+  const CentreTile tile(params.problem, params.centring, Lanes::block());
+  const Interval queries = tile.queries();
+  if (queries.empty()) return;
+  const int own_query = queries.begin + Lanes::thread();
+  int own_index = Centring::kNone;
+
+  if (!CentreTile::is_patterned(params.problem)) {
+    const KeySample sample = tile.sample(CentreTile::kNearby);
+    if (sample.size > 0) {
+      average_keys<Lanes, Element, Floats>(params, tile, sample, queries, sample.all());
+      own_index = tile.index_of(queries);
+    }
+  } else {
+    JAX_ATTN_NO_UNROLL
+    for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand; ++reach) {
+      const KeySample sample = tile.sample(CentreTile::Reach(reach));
+      SampleBits seen = 0;
+      if (own_index == Centring::kNone && queries.contains(own_query)) {
+        seen = tile.seen_by(own_query, sample, [&](int64_t offset) {
+          return Floats::bias_at(params.problem.bias, offset);
+        });
+      }
+      shared.seen[Lanes::thread()] = seen;
+      Lanes::sync_block();
+      tile.for_each_group(shared.seen, [&](Interval group, SampleBits keys) {
+        average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
+        if (group.contains(own_query)) own_index = tile.index_of(group);
+      });
+      Lanes::sync_block();
+    }
+  }
+  for (int query = own_query; query < queries.end; query += kCentreThreads)
+    tile.indices()[query] = own_index;
+}
+
+}  // namespace jax_attn::gpu
