@@ -14,6 +14,8 @@ from tests import baseline, oracle, references
 from tests.compiling import QUICKLY
 from tests.oracle import Results
 
+MODEL_TRAITS = ("offsets", "outlier channels", "heavy first token", "sharp rows")
+
 
 def normal(seed, shape, dtype):
     return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
@@ -56,6 +58,27 @@ class Case:
     def replace(self, **arrays):
         cast = {name: np.asarray(x).astype(getattr(self, name).dtype) for name, x in arrays.items()}
         return dataclasses.replace(self, **cast)
+
+    def as_in_models(self, *traits, seed=0):
+        """With some of MODEL_TRAITS."""
+        rng = np.random.default_rng([seed, 5])
+        query, key, value = (x.astype(np.float32) for x in self.inputs)
+        _, _, key_heads, size = key.shape
+        if "sharp rows" in traits:
+            query *= rng.choice([1, 6], (*query.shape[:3], 1))
+        if "heavy first token" in traits:
+            # All queries lean one way, and that key lies there. Its value is small.
+            direction = rng.choice([-1, 1], size) / size**0.5
+            query += 4 * direction
+            key[:, :1] = 2 * size**0.5 * direction * np.sign(self.scale)
+            value[:, :1] /= 16
+        if "outlier channels" in traits:
+            for array, factor in ((query, 3), (key, 3), (value, 30)):
+                array[..., 1::37] *= factor
+        if "offsets" in traits:
+            key += rng.choice([-40, -2, 0, 0, 0, 1, 2, 16], (key_heads, size))
+            value += 4 * rng.standard_normal(value.shape[2:])
+        return self.replace(query=query, key=key, value=value)
 
     @property
     def inputs(self):

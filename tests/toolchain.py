@@ -1,12 +1,13 @@
 """Finds compilers. A missing one skips a test, except in CI, where it fails."""
 
+import importlib.metadata
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tools import build_platform, hip_compiler
+from tools import build_platform, hip_compiler, machine_code
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,6 +25,13 @@ def nvcc():
         return build_platform.find_nvcc()
     except SystemExit:
         return unavailable("nvcc 13")
+
+
+def cuda_kernels(binary):
+    try:
+        return list(machine_code.kernels(binary))
+    except importlib.metadata.PackageNotFoundError as error:
+        return unavailable(error.name)
 
 
 def hip_command():

@@ -36,5 +36,10 @@ if (($(stat -c %s "$wheel") > most_bytes)); then
   echo "$wheel is larger than $most_bytes bytes" >&2
   exit 1
 fi
+if [[ $kind == cuda || $kind == all ]]; then
+  pip install -q nvidia-cuda-{cuobjdump,nvdisasm}==13.5.76
+  python -m zipfile -e "$wheel" "$work/plain/unpacked"
+  python tools/machine_code.py "$work"/plain/unpacked/jax_attn/_cuda*.so
+fi
 mkdir -p dist
 cp -v "$wheel" dist/

@@ -49,7 +49,7 @@ struct Centring {
   void* centres;             // (batch, count, key heads, head size) elements
   int32_t* centre_of_query;  // (batch, key heads, queries): an index below `count`, or kNone
   int count;
-  bool is_part;  // the keys are only some of those that gave the output
+  bool is_taken_from_keys;  // for the product with dS, so a sequence has just one centre
 
   JAX_ATTN_INLINE explicit operator bool() const { return row_sums != nullptr; }
 

@@ -7,7 +7,9 @@
 //
 //   (the row's sum - what it should be) * (a mean of keys that the row sees)
 //
-// That mean is the row's centre; key_sample.h finds it. docs/architecture.md has the derivation.
+// That mean is the row's centre; key_sample.h finds it. A kernel that subtracts it from the keys
+// themselves sums nothing, and only gets back what the row should sum to. docs/architecture.md has
+// the derivation.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +42,7 @@ class CentredRow {
   JAX_ATTN_INLINE void start_sums(RowStatistics statistics) const {
     if (!centring()) return;
     RowSums sums;
-    if (!centring().is_part && !statistics.is_empty()) {
+    if (!problem_.is_part && !statistics.is_empty()) {
       if (buffers_.d_lse) sums.d_scores -= buffers_.d_lse[row_] * buffers_.gain(sequence_.batch);
       if (problem_.sinks) sums.d_scores -= sink_weight() * statistics.delta;
     }
@@ -55,7 +57,7 @@ class CentredRow {
 
   // The same for a kernel that has kept them in registers.
   JAX_ATTN_INLINE float excess_after(RowSums own) const {
-    centring().is_part ? store(own) : void(own.d_scores += centring().row_sums[row_]);
+    problem_.is_part ? store(own) : void(own.d_scores += centring().row_sums[row_]);
     return excess_of(own);
   }
 
@@ -80,7 +82,7 @@ class CentredRow {
   // Of a part, the whole sum is taken out, so that what is rounded is small. The caller puts it
   // back, and corrects the total of all parts.
   JAX_ATTN_INLINE float excess_of(RowSums sums) const {
-    if (centring().is_part) return sums.d_scores;
+    if (problem_.is_part || centring().is_taken_from_keys) return sums.d_scores;
     if (centring().cap_sums) return sums.cap.slope * (sums.d_scores + sums.cap.lost);
     return problem_.sinks ? (1.0f - sink_weight()) * sums.d_scores : sums.d_scores;
   }

@@ -14,8 +14,14 @@
 
 namespace jax_attn {
 
-// One bit for each key of a sample.
+// One bit for each key of a sample, or for each query of a tile that has a pattern.
 using SampleBits = uint64_t;
+using QueryBits = uint64_t;
+
+JAX_ATTN_INLINE uint64_t first_bits(int count) {
+  return count == 0 ? 0 : ~uint64_t{0} >> (64 - count);
+}
+JAX_ATTN_INLINE int lowest_bit(uint64_t bits) { return count_ones((bits & -bits) - 1); }
 
 // Evenly spaced positions.
 struct KeySample {
@@ -31,9 +37,7 @@ struct KeySample {
   }
 
   JAX_ATTN_INLINE int operator[](int index) const { return first + index * stride; }
-  JAX_ATTN_INLINE SampleBits all() const {
-    return size == 0 ? 0 : ~SampleBits{0} >> (kMostKeys - size);
-  }
+  JAX_ATTN_INLINE SampleBits all() const { return first_bits(size); }
 };
 
 // What turns a sum of keys into a centre. A key that is hidden from some queries may be NaN or
@@ -80,51 +84,68 @@ class CentreTile {
   }
 
   JAX_ATTN_INLINE KeySample sample(Reach reach) const {
-    const Interval seen = sequence_.visibility.seen_by_any(span_);
+    const Visibility& visibility = sequence_.visibility;
+    if (centring_.is_taken_from_keys)
+      return KeySample::of(visibility.seen_by_any({0, visibility.rows}));
+    const Interval seen = visibility.seen_by_any(span_);
     if (reach == kWholeBand || seen.size() <= span_.size()) return KeySample::of(seen);
     const int first = clamp(diagonal(), seen.begin, seen.end - span_.size());
     return KeySample::of(Interval::of_size(first, span_.size()));
   }
 
-  // By the segment ids, the mask and the bias. `bias_at(offset)` reads the bias as a float.
+  // Which of the `wanted` queries see a key, by the segment ids, the mask and the bias.
+  // `bias_at(offset)` reads the bias as a float.
   template <class BiasAt>
-  JAX_ATTN_INLINE SampleBits seen_by(int query, KeySample sample, BiasAt bias_at) const {
+  JAX_ATTN_INLINE QueryBits viewers_of(int key, QueryBits wanted, BiasAt bias_at) const {
     const int head = key_head_ * problem_.group_size();
-    SampleBits bits = sample.all();
-    const auto keep_if = [&](auto is_seen) {
-      SampleBits kept = 0;
-      for (int i = 0; i < sample.size; ++i) kept |= SampleBits{is_seen(sample[i])} << i;
-      bits &= kept;
+    const Interval all = queries();
+    const auto keep_if = [&](auto sees) {
+      constexpr int kInFlight = 16;
+      QueryBits kept = 0;
+      JAX_ATTN_NO_UNROLL
+      for (int first = 0; first < all.size(); first += kInFlight) {
+        uint32_t bits = 0;
+        for (int i = 0; i < kInFlight; ++i)
+          bits |= uint32_t{sees(lesser(all.begin + first + i, all.end - 1))} << i;
+        kept |= QueryBits{bits} << first;
+      }
+      wanted &= kept;
     };
     if (problem_.query_segments) {
-      const int32_t own = problem_.segments(sequence_, Side::kQueries)[query];
-      const int32_t* const ids = problem_.segments(sequence_, Side::kKeys);
-      keep_if([&](int key) { return ids[key] == own; });
+      const int32_t own = problem_.segments(sequence_, Side::kKeys)[key];
+      const int32_t* const ids = problem_.segments(sequence_, Side::kQueries);
+      keep_if([&](int query) { return ids[query] == own; });
     }
     if (problem_.mask) {
-      const BitMask::Row row = problem_.mask.first_row(sequence_.batch, head).down(query);
-      keep_if([&](int key) { return row.at(key) != 0; });
+      const BitMask::Row row = problem_.mask.first_row(sequence_.batch, head);
+      keep_if([&](int query) { return row.down(query).at(key) != 0; });
     }
     if (problem_.bias) {
       const Broadcast& shape = problem_.bias.shape;
-      const int64_t row =
-          shape.plane_offset(sequence_.batch, head) + int64_t{query} * shape.row_stride();
-      keep_if([&](int key) { return bias_at(row + key * shape.column_stride()) > kMaskingBias; });
+      const int64_t column =
+          shape.plane_offset(sequence_.batch, head) + key * shape.column_stride();
+      keep_if([&](int query) {
+        return bias_at(column + int64_t{query} * shape.row_stride()) > kMaskingBias;
+      });
     }
-    return bits;
+    return wanted;
   }
 
-  // Calls `visit(queries, keys)` for each run of queries whose keys overlap. `seen` has those of
-  // each of the tile's queries, and one that has none is left out.
+  // Calls `visit(queries, keys)` for each run of queries in which neighbours share a key. `viewers`
+  // has the queries of each key of the sample. Returns those that have any key.
   template <class Visit>
-  JAX_ATTN_INLINE void for_each_group(const SampleBits* seen, Visit visit) const {
-    const Interval all = queries();
+  JAX_ATTN_INLINE QueryBits for_each_group(const QueryBits* viewers, int keys, Visit visit) const {
+    QueryBits all = 0, with_previous = 0;
+    for (int i = 0; i < keys; ++i) all |= viewers[i], with_previous |= viewers[i] & viewers[i] << 1;
     JAX_ATTN_NO_UNROLL
-    for (int first = 0, end; first < all.size(); first = end) {
-      SampleBits keys = seen[first];
-      for (end = first + 1; end < all.size() && (keys & seen[end]) != 0; ++end) keys |= seen[end];
-      if (keys != 0) visit(Interval{first, end}.relative_to(-all.begin), keys);
+    for (QueryBits firsts = all & ~with_previous; firsts != 0; firsts &= firsts - 1) {
+      const int first = lowest_bit(firsts), size = 1 + lowest_bit(~(with_previous >> first >> 1));
+      const QueryBits group = first_bits(size) << first;
+      SampleBits seen = 0;
+      for (int i = keys - 1; i >= 0; --i) seen = seen << 1 | ((viewers[i] & group) != 0);
+      visit(Interval::of_size(queries().begin + first, size), seen);
     }
+    return all;
   }
 
   // The place of a group's centre. There is room for one a query, or else for one a tile.

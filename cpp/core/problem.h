@@ -52,6 +52,7 @@ struct Problem {
   float soft_cap;  // 0 for none
   float inverse_soft_cap;
   bool reproducible;     // sums must not depend on the order in which blocks run
+  bool is_part;          // the keys are only some of those that gave the output
   bool full_precision;   // float32 must not be rounded to TF32
   bool quantises;        // the forward pass multiplies in FP8
   bool rescales_always;  // in FP8, which only tests and the benchmark ask for

@@ -74,11 +74,12 @@ struct TileSlots {
 // Like tiles, groups are laid from the end of a sequence's live rows. A sequence is padded to whole
 // groups and not to whole tiles, so that many short or empty ones cost next to nothing. The groups
 // of a ragged tile that lie before its sequence do not exist, and must not be touched.
-template <int kRowsT>
+template <int kRowsT, int kPlanesT = 1>
 struct RowGroups {
   static constexpr int kRows = kRowsT;
+  static constexpr int kPlanes = kPlanesT;  // of one head of one entry, each with all its groups
 
-  int per_plane;  // of one head of one entry
+  int per_plane;
 
   JAX_ATTN_INLINE static int64_t in_plane(const Problem& problem, Side side) {
     return (problem.length(side) + int64_t{problem.sequences_per_entry()} * (kRows - 1)) / kRows;
@@ -91,7 +92,8 @@ struct RowGroups {
 
   JAX_ATTN_INLINE int first_of_queries(const Problem& problem, const Sequence& sequence, int index,
                                        int head) const {
-    return first_of(sequence.batch * problem.query_heads + head, sequence.queries.begin, index);
+    const int plane = (sequence.batch * problem.query_heads + head) * kPlanes;
+    return first_of(plane, sequence.queries.begin, index);
   }
 
   // Counted from the sequence's first: the group that begins at this row. It may be negative.

@@ -12,6 +12,7 @@ template <class Element>
 void find_centres(const Problem& problem, const BackwardBuffers& buffers, int index) {
   const CentreTile tile(problem, buffers.centring, index);
   const Interval queries = tile.queries();
+  if (queries.empty()) return;
   const Matrix sums(1, problem.head_size);
   const auto bias_at = [&](int64_t offset) {
     return with_element(problem.bias.type, [&]<class Stored>(Stored) {
@@ -21,24 +22,29 @@ void find_centres(const Problem& problem, const BackwardBuffers& buffers, int in
 
   int32_t* const indices = tile.indices();
   for (int query = queries.begin; query < queries.end; ++query) indices[query] = Centring::kNone;
-  for (const auto reach : {CentreTile::kNearby, CentreTile::kWholeBand}) {
-    const KeySample sample = tile.sample(reach);
-    SampleBits seen[CentreTile::kPlainQueries];
-    for (int query = queries.begin; query < queries.end; ++query) {
-      seen[query - queries.begin] =
-          indices[query] == Centring::kNone ? tile.seen_by(query, sample, bias_at) : 0;
+  const auto average = [&](KeySample sample, Interval group, SampleBits keys) {
+    for (int i = 0; i < problem.head_size; ++i) sums.data[i] = 0.0f;
+    for (SampleBits left = keys; left != 0; left &= left - 1) {
+      const Element* const key = tile.key<Element>(buffers.key, sample[lowest_bit(left)]);
+      for (int i = 0; i < problem.head_size; ++i) sums.data[i] += widen(key[i]);
     }
-    tile.for_each_group(seen, [&](Interval group, SampleBits keys) {
-      for (int i = 0; i < problem.head_size; ++i) sums.data[i] = 0.0f;
-      for (SampleBits left = keys; left != 0; left &= left - 1) {
-        const Element* const key = tile.key<Element>(buffers.key, sample[__builtin_ctzll(left)]);
-        for (int i = 0; i < problem.head_size; ++i) sums.data[i] += widen(key[i]);
-      }
-      Element* const centre = tile.centre_of<Element>(group);
-      for (int i = 0; i < problem.head_size; ++i)
-        narrow(centre_from(sums.data[i], keys), centre[i]);
-      for (int query = group.begin; query < group.end; ++query)
-        indices[query] = tile.index_of(group);
+    Element* const centre = tile.centre_of<Element>(group);
+    for (int i = 0; i < problem.head_size; ++i) narrow(centre_from(sums.data[i], keys), centre[i]);
+    for (int query = group.begin; query < group.end; ++query) indices[query] = tile.index_of(group);
+  };
+
+  if (!CentreTile::is_patterned(problem)) {
+    const KeySample sample = tile.sample(CentreTile::kNearby);
+    if (sample.size > 0) average(sample, queries, sample.all());
+    return;
+  }
+  QueryBits wanted = first_bits(queries.size());
+  for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
+    const KeySample sample = tile.sample(CentreTile::Reach(reach));
+    QueryBits viewers[KeySample::kMostKeys];
+    for (int i = 0; i < sample.size; ++i) viewers[i] = tile.viewers_of(sample[i], wanted, bias_at);
+    wanted &= ~tile.for_each_group(viewers, sample.size, [&](Interval group, SampleBits keys) {
+      average(sample, group, keys);
     });
   }
 }

@@ -163,8 +163,8 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, int family
       !on_hopper || problem.reproducible || buffers.d_bias.data
           ? StatisticsArrays::take(problem, buffers, context.workspace)
           : StatisticsArrays{.delta = buffers.delta};
-  find_key_centres(problem, buffers, context.stream);
   if (!on_hopper) {
+    find_key_centres(problem, buffers, context.stream);
     gather_statistics(problem, buffers, statistics, context.stream);
     if (problem.reproducible ||
         !try_backward_at_once(problem, buffers, statistics, family, context)) {

@@ -102,7 +102,6 @@ class Decoder : public Reader {
                          .data<CapSums>(DataType::F32,
                                         {problem.batch, problem.query_heads, problem.queries, 2});
     }
-    own.is_part = attribute<bool>("is_part", false);
     return own;
   }
 
@@ -179,6 +178,7 @@ class Decoder : public Reader {
     problem.soft_cap = attribute<float>("soft_cap", 0.0f);
     problem.inverse_soft_cap = problem.soft_cap == 0.0f ? 0.0f : 1.0f / problem.soft_cap;
     problem.reproducible = attribute<bool>("reproducible", false);
+    problem.is_part = attribute<bool>("is_part", false);
     problem.full_precision = attribute<bool>("full_precision", false);
     problem.quantises = attribute<bool>("fp8", false);
     problem.rescales_always = attribute<bool>("rescale_always", false);

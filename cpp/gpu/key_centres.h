@@ -18,7 +18,7 @@ struct CentreParams {
 };
 
 struct CentreStorage {
-  SampleBits seen[CentreTile::kPatternedQueries];
+  QueryBits viewers[KeySample::kMostKeys];
 };
 
 // A thread takes a word of channels at a time. In place of a key that does not count it loads the
@@ -28,7 +28,7 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
                                   KeySample sample, Interval group, SampleBits keys) {
   constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element), kInFlight = 16;
   const int64_t stride = params.problem.key_layout().row_stride() / kPerWord * sample.stride;
-  const int lowest = count_ones((keys & -keys) - 1);
+  const int lowest = lowest_bit(keys);
   for (int word = Lanes::thread(); word < params.problem.head_size / kPerWord;
        word += kCentreThreads) {
     const auto* const own =
@@ -69,21 +69,21 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
       own_index = tile.index_of(queries);
     }
   } else {
+    QueryBits wanted = first_bits(queries.size());
     JAX_ATTN_NO_UNROLL
-    for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand; ++reach) {
+    for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
       const KeySample sample = tile.sample(CentreTile::Reach(reach));
-      SampleBits seen = 0;
-      if (own_index == Centring::kNone && queries.contains(own_query)) {
-        seen = tile.seen_by(own_query, sample, [&](int64_t offset) {
+      if (const int own = Lanes::thread(); own < sample.size) {
+        shared.viewers[own] = tile.viewers_of(sample[own], wanted, [&](int64_t offset) {
           return Floats::bias_at(params.problem.bias, offset);
         });
       }
-      shared.seen[Lanes::thread()] = seen;
       Lanes::sync_block();
-      tile.for_each_group(shared.seen, [&](Interval group, SampleBits keys) {
-        average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
-        if (group.contains(own_query)) own_index = tile.index_of(group);
-      });
+      wanted &=
+          ~tile.for_each_group(shared.viewers, sample.size, [&](Interval group, SampleBits keys) {
+            average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
+            if (group.contains(own_query)) own_index = tile.index_of(group);
+          });
       Lanes::sync_block();
     }
   }

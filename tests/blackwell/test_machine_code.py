@@ -1,15 +1,12 @@
-"""What nvcc makes of the Blackwell kernels. This downloads nvdisasm's wheel into build/."""
+"""What nvcc makes of the Blackwell kernels."""
 
-import collections
 import re
-import subprocess
 
 import pytest
 
-from tests import downloads, toolchain
+from tests import toolchain
 from tests.cuda.test_compiler_report import CUDA, faults_in, report_of
-
-DISASSEMBLER = "nvidia-cuda-nvdisasm==13.5.76"
+from tools.machine_code import faults_of
 
 # Of a whole row of scores in the forward kernels, and the one that corrects the sum.
 EXPONENTIALS = 128 + 1
@@ -32,21 +29,8 @@ INTENDED = {
 }
 
 
-def instructions_by_kernel(cubin):
-    wheel = downloads.wheel(DISASSEMBLER) or toolchain.unavailable(DISASSEMBLER)
-    program = cubin.with_name("nvdisasm")
-    program.write_bytes(wheel.read("nvidia/cu13/bin/nvdisasm"))
-    program.chmod(0o755)
-    listing = subprocess.check_output([program, "--print-code", cubin], text=True)
-    _, *parts = re.split(r"\.section\s+\.text\.(\w+)", listing)
-    return {
-        name: collections.Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)", text))
-        for name, text in zip(parts[::2], parts[1::2], strict=True)
-    }
-
-
 def count(instructions, prefix):
-    return sum(times for name, times in instructions.items() if name.startswith(prefix))
+    return sum(opcode.startswith(prefix) for opcode, _ in instructions)
 
 
 @pytest.mark.parametrize(
@@ -59,9 +43,10 @@ def count(instructions, prefix):
 )
 def test_no_spill_and_the_intended_instructions(source, architecture, tmp_path):
     assert faults_in(report_of(CUDA / f"sm100/{source}.cu", tmp_path, architecture)) == []
-    kernels = instructions_by_kernel(tmp_path / f"{source}.cubin")
+    kernels = toolchain.cuda_kernels(tmp_path / f"{source}.cubin")
+    assert [fault for kernel in kernels for fault in faults_of(kernel)] == []
     for pattern, intended in INTENDED[source].items():
-        matching = [kernels[name] for name in kernels if re.search(pattern, name)]
+        matching = [x.instructions for x in kernels if re.search(pattern, x.name)]
         assert matching
         for instructions in matching:
             assert [prefix for prefix in intended if not count(instructions, prefix)] == []

@@ -44,6 +44,21 @@ def test_repeated_runs_from_two_threads(backend):
             assert_close(result, expected[index])
 
 
+def test_threads_decode_different_shapes(backend):
+    """They take one kernel, with different amounts of shared memory."""
+    decode = jax.jit(functools.partial(fused, is_causal=False))
+    calls = [jax.device_put(Case.draw(8, 1, 1024, 8, heads, 128).inputs) for heads in (8, 1)]
+    expected = [jax.device_get(decode(*call)) for call in calls]
+
+    def repeat(thread):
+        results = [decode(*calls[thread % 2]) for _ in range(500 if backend.is_gpu else 1)]
+        return jax.block_until_ready(results)[-1]
+
+    with ThreadPoolExecutor(8) as pool:
+        for thread, result in enumerate(pool.map(repeat, range(8 if backend.is_gpu else 2))):
+            assert_close(result, expected[thread % 2])
+
+
 @pytest.mark.parametrize("keys_are_mapped", [False, True], ids=["by all", "by runs"])
 def test_entries_share_keys_under_vmap(backend, keys_are_mapped):
     """The queries have three batch axes, and the keys one or two of them."""
@@ -94,3 +109,21 @@ def test_memory_is_linear_in_the_length(backend):
     bytes_of_query = 2**18 * 4 * 128 * 2
     assert temporary_bytes(2**18) <= 2.2 * bytes_of_query
     assert temporary_bytes(2**18) <= 16.1 * temporary_bytes(2**14)
+
+
+@pytest.mark.launches_nothing
+def test_memory_does_not_follow_the_number_of_sequences(backend):
+    def varlen_step(offsets, *inputs):
+        options = {"cu_seqlens_q": offsets, **fused.keywords}
+        out, pull_back = jax.vjp(functools.partial(jax_attn.varlen_attention, **options), *inputs)
+        return out, *pull_back(out)
+
+    def temporary_bytes(sequences):
+        array = jax.ShapeDtypeStruct((32768, 32, 64), jnp.bfloat16)
+        offsets = jax.ShapeDtypeStruct((sequences + 1,), jnp.int32)
+        compiled = jax.jit(varlen_step).lower(offsets, array, array, array).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    few, many = temporary_bytes(8), temporary_bytes(4096)
+    print(f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB")
+    assert many < few + 64e6  # of which a centre for each sequence takes 17

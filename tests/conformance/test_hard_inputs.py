@@ -191,9 +191,9 @@ def test_keys_past_32_bits(backend):
 @pytest.mark.large
 def test_workspace_past_32_bits(backend):
     if not backend.is_gpu:
-        pytest.skip("only the GPU pads its workspace")
-    case = Case.draw(1, 3, 5, 8, 4)
-    last = gradients_of_sum(*(ending_with(x, 34_000) for x in case.inputs))
+        pytest.skip("only a GPU sums dQ in its workspace")
+    case = Case.draw(1, 15, 5, 8, 4, 8)  # its heads are padded to 64 there
+    last = gradients_of_sum(*(ending_with(x, 290_000) for x in case.inputs))
     assert_close([x[-1:] for x in last], gradients_of_sum(*case.inputs))
 
 

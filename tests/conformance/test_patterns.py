@@ -53,6 +53,19 @@ def test_more_tiles_than_one_word_of_the_map(backend):
     assert_right(Case.draw(1, 8640, 3, 1, 1, 32, segment_ids=(ids, ids[:, :3])))
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_segments_that_return_after_many_words_of_the_map(backend, is_causal):
+    """Planning skips whole words of tiles by their summaries."""
+    ids = np.arange(42_000, dtype=np.int32)[None] // 130
+    ids[0, [5, 4100, 4200, 20_000, 41_999]] = 170
+    wanted = np.int32([[170, 170, 0, 31, 32, 300, 9999, 322]])
+    options = {"is_causal": is_causal, "query_offset": 30_000}
+    assert_right(
+        Case.draw(1, 24, 42_000, 1, 1, 8, segment_ids=(wanted.repeat(3, 1), ids), **options)
+    )
+    assert_right(Case.draw(1, 42_000, 8, 1, 1, 8, segment_ids=(ids, wanted)))
+
+
 @pytest.mark.parametrize(
     "shape",
     [(), (270,), (200, 1), (2, 200, 270), (2, 1, 1, 270), (2, 2, 1, 1), (2, 2, 200, 270)],

@@ -1,4 +1,4 @@
-"""Seeded random combinations of every option."""
+"""Seeded random combinations of every option, on noise and on data as models have it."""
 
 import random
 
@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.cases import Case, assert_right, normal
+from tests.cases import MODEL_TRAITS, Case, assert_right, normal
 
 
 class Draw(random.Random):
@@ -94,7 +94,8 @@ def draw_case(seed, backend, *, packed):
         )
     dtype = draw.choice(["bfloat16", *backend.dtypes])
     options = backend.taken_of(options)
-    return Case.draw(batch, queries, keys, heads, key_heads, *sizes, dtype, seed, **options)
+    case = Case.draw(batch, queries, keys, heads, key_heads, *sizes, dtype, seed, **options)
+    return case.as_in_models(*draw.sample(MODEL_TRAITS, draw.randint(0, 4)), seed=seed)
 
 
 @pytest.mark.parametrize("seed", range(64))

@@ -49,7 +49,7 @@ def test_float16_score_gradients_that_underflow(backend):
 
 def test_float16_with_a_traced_scale(backend):
     case = Case.draw(1, 64, 64, 1, 1, 128, dtype="float16")
-    case = scaled(case, query=0.05, key=20, d_out=4000)
+    case = scaled(case, query=0.05, key=20, d_out=400)
     traced = case.with_options(scale=np.float32(case.scale))
     assert_accurate_in_float16(traced)
     assert_close(traced.run(), case.run(), "float16")

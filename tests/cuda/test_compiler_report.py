@@ -47,8 +47,11 @@ def report_of(source, folder, architecture="90a"):
 
 
 def faults_in(report, allowed_bytes=lambda _: 0):
-    """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg."""
-    frames = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", report)
+    """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg.
+
+    The stack frame is no measure of spills: it also has what warp::LocalArray puts there.
+    """
+    frames = re.findall(r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill", report)
     assert frames
     spills = [
         f"{size} bytes spill in {name}" for name, size in frames if int(size) > allowed_bytes(name)

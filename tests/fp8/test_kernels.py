@@ -1,5 +1,7 @@
 """Both main loops, with the quantisers before them."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -89,6 +91,29 @@ def test_packed_sequences(name):
     rows, columns = PACKS[name]
     offsets = {"cu_seqlens_q": np.array(rows), "cu_seqlens_k": np.array(columns or rows)}
     assert_right_in_fp8(with_offsets(Case.draw(1, 420, 420, 2, 1, is_causal=True, **offsets)))
+
+
+def test_empty_sequences_take_no_room():
+    few = np.int32([0, 130, 147, 420])
+    case = Case.draw(1, 420, 420, 2, 1, cu_seqlens_q=few)
+    assert_same_bits(in_fp8(case.with_options(cu_seqlens_q=few.repeat(40))), in_fp8(case))
+
+
+def test_very_many_short_sequences_run_in_16_bits():
+    case = Case.draw(1, 420, 420, 2, 1, cu_seqlens_q=np.arange(0, 420, 7, np.int32))
+    assert_same_bits(in_fp8(case), case.run_forward())
+
+
+@pytest.mark.launches_nothing
+def test_memory_does_not_follow_the_number_of_sequences():
+    def temporary_bytes(sequences):
+        array = jax.ShapeDtypeStruct((32768, 32, 64), "bfloat16")
+        offsets = jax.ShapeDtypeStruct((sequences + 1,), "int32")
+        attend = functools.partial(jax_attn.varlen_attention, quantize="fp8")
+        compiled = jax.jit(attend).lower(array, array, array, offsets).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(4096) < 1.5 * temporary_bytes(8)
 
 
 def test_one_sequence_never_disturbs_another():

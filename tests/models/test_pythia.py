@@ -96,5 +96,5 @@ def test_gradients(model):
             for name, attention in contestants.items()
         }
         print(f"dq of layer {index}:", *(f"{name} {x:.2%}" for name, x in errors.items()))
-        # On a CPU, XLA does not round dS, which a fused kernel's output has to make up for.
+        # On a CPU, XLA keeps dS in float32, and so is no measure for a kernel that rounds it.
         assert errors["jax_attn"] <= (errors["jax.nn"] if "cudnn" in errors else 0.03)

@@ -39,21 +39,21 @@ def test_kernels_read_the_inputs_where_they_lie(platform, implementation):
 
 
 def test_calling_convention_is_frozen():
-    """Exported programs hold all of this."""
+    """Exported programs hold all of this. Those of tests/release lack the last three results."""
     lengths = np.array([3, 4], np.int32)
     text = lower("cuda", local_window_size=(7, 2), scale=0.5, key_value_seq_lengths=lengths)
     query, key, lse = "tensor<2x200x4x64xbf16>", "tensor<2x200x2x64xbf16>", "tensor<2x4x200xf32>"
     attributes = (
-        "{lower = -7 : i32, optional_operands = 4 : ui32, scale = 5.000000e-01 : f32, "
+        "{lower = -7 : i32, optional_operands = 4 : ui32, %sscale = 5.000000e-01 : f32, "
         "upper = 2 : i32}"
     )
     forward, backward = (line for line in text.splitlines() if "@jax_attn_" in line)
-    assert attributes in forward
-    assert attributes in backward
+    assert attributes % "" in forward
+    assert attributes % "optional_results = 4 : ui32, " in backward
     assert f"({query}, {key}, {key}, tensor<2xi32>) -> ({query}, {lse}, tensor<" in forward
     assert (
         f"({query}, {key}, {key}, {query}, {lse}, {query}, tensor<2xi32>)"
-        f" -> ({query}, {key}, {key}, tensor<"
+        f" -> ({query}, {key}, {key}, {lse}, tensor<2x2x2x64xbf16>, tensor<2x2x200xi32>, tensor<"
     ) in backward
 
 
@@ -74,7 +74,7 @@ def test_convention_for_the_options_is_frozen():
     (backward,) = (line for line in text.splitlines() if "@jax_attn_backward_v1" in line)
     assert (
         "{dropout_gain = 2.000000e+00 : f32, dropout_threshold = 2147483648 : ui32, "
-        "lower = -2147483647 : i32, optional_operands = 32640 : ui32, optional_results = 3 : ui32, "
+        "lower = -2147483647 : i32, optional_operands = 32640 : ui32, optional_results = 7 : ui32, "
         "reproducible = true, scale = 1.250000e-01 : f32, soft_cap = 8.000000e+00 : f32, "
     ) in backward
     assert re.findall(r"tensor<(\w+)>", backward.rpartition(" : (")[2])[6:-1] == [
@@ -82,12 +82,13 @@ def test_convention_for_the_options_is_frozen():
         *("2x4x70xui32", "2x70xui32", "2x4x70xf32"),
         *["2x70x4x64xbf16"] * 3,
         *("2x4x70xf32", "1x1x1x64x70xf32"),
+        *("2x4x70xf32", "2x70x4x64xbf16", "2x4x70xi32", "2x4x70x2xf32"),
     ]
 
 
 def test_gradients_that_nobody_asks_for_are_not_computed():
     options = {"bias": np.zeros((200, 200), np.float32), "sinks": np.zeros(4, np.float32)}
-    assert "optional_results" not in lower("cuda", **options)
+    assert "optional_results = 4 " in lower("cuda", **options)  # only what corrects dQ
 
 
 def test_exported_program_runs():
@@ -122,6 +123,19 @@ def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, c
     assert not any("jax_attn_" in text for text in texts)
     with pytest.raises(ValueError, match=reason):
         lower("cuda", implementation="fused", **call)
+
+
+def test_old_driver_warns_and_takes_plain_jax(monkeypatch):
+    pretend_gpu(monkeypatch, 90)
+    monkeypatch.setattr(_native, "cuda", types.SimpleNamespace(cuda_version=13000))
+    monkeypatch.setattr(_backends.cuda, "_driver_version", lambda: 12080)
+    reason = r"supports CUDA up to 12\.8, .* needs CUDA 13\.0 \(update the driver to 580"
+    with pytest.warns(UserWarning, match=reason):
+        assert "jax_attn_" not in lower("cuda")
+    with pytest.raises(ValueError, match=reason):
+        lower("cuda", implementation="fused")
+    monkeypatch.setattr(_backends.cuda, "_driver_version", lambda: 13000)
+    assert "jax_attn_forward_v1" in lower("cuda", is_causal=True)
 
 
 @pytest.mark.parametrize("gpu", [(89,), (103, ["100"]), (110, ["80", "ptx"])])

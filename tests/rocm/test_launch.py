@@ -69,7 +69,7 @@ def test_simulated_program_without_room_for_parts_still_runs(monkeypatch):
 
 
 def test_simulated_too_small_a_workspace_is_an_error(monkeypatch):
-    monkeypatch.setattr(_workspace, "_value_tiles", lambda *_: 0)
+    monkeypatch.setattr(_workspace, "_value_groups", lambda *_: 0)
     with interpreted_gpu(), pytest.raises(XLA_ERROR, match=r"workspace is \d+ bytes too small"):
         Case.draw().run_forward()
 

@@ -21,7 +21,7 @@ def test_any_number_of_multiprocessors(head_size, multiprocessors, copies_land_l
         assert_right(case)
 
 
-@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 4), (16, 6)])
+@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 5), (16, 7)])
 def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
     """A split costs two more launches, to round dK and dV."""
     with simulated_gpu(multiprocessors=multiprocessors):
@@ -134,7 +134,7 @@ def test_launch_plans_within_a_smaller_workspace(monkeypatch):
     shrink_backward_workspace(monkeypatch, 2 * 100 * 128)
     with simulated_gpu(multiprocessors=16):
         assert_right(Case.draw(1, 256, 100, 8, 1, 128))
-        assert backend.library().launches() == 4
+        assert backend.library().launches() == 5
 
 
 def test_too_small_a_workspace_is_an_error(monkeypatch):
@@ -164,6 +164,13 @@ def test_program_lowered_for_another_gpu_is_an_error(monkeypatch):
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
     with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match=r"sm90, .* on sm_86"):
         Case.draw().run()
+
+
+def test_small_packed_arrays_on_blackwell(monkeypatch):
+    """The simulator faults on their tensor maps, as the driver encodes them."""
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm100")
+    with simulated_gpu(compute_capability=100):
+        assert_right(Case.draw(1, 150, 150, 1, cu_seqlens_q=np.int32([0, 20, 150])))
 
 
 def test_cuda_failure_comes_back_as_an_xla_error():

@@ -21,8 +21,10 @@ struct Floats {
   }
 
   JAX_ATTN_DEVICE static float bias_at(const Bias& bias, int64_t offset) {
-    if (bias.type == ElementType::kFloat32) return static_cast<const float*>(bias.data)[offset];
-    const uint32_t bits = static_cast<const uint16_t*>(bias.data)[offset];
+    const bool is_float = bias.type == ElementType::kFloat32;
+    // The upper half of a float is a bfloat16, which is close enough.
+    const uint32_t bits =
+        static_cast<const uint16_t*>(bias.data)[is_float ? 2 * offset + 1 : offset];
     return bias.type == ElementType::kFloat16 ? widen<Float16>(bits, 0) : widen<BFloat16>(bits, 0);
   }
 };

@@ -69,15 +69,6 @@ JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
                : "memory");
 }
 
-// The same under a predicate, which needs no branch.
-JAX_ATTN_DEVICE void reduce_add_if(bool condition, float4* address, float4 value) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::
-          "l"(address),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(int{condition})
-      : "memory");
-}
-
 // The floats that one reduction can add. Those of vectors came with Hopper.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
 inline constexpr int kReductionWidth = 4;

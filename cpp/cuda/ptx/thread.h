@@ -20,8 +20,9 @@ JAX_ATTN_DEVICE uint32_t thread_index() {
 // For the addresses that every step of a loop needs, which are worth their registers.
 JAX_ATTN_DEVICE uint32_t held_thread_index() { return threadIdx.x; }
 
-// Neither compiler can tell that it is zero, so an array that it indexes stays in local memory.
+// Neither compiler can tell that these are zero, or that they are equal.
 JAX_ATTN_DEVICE uint32_t opaque_zero() { return blockIdx.z; }
+JAX_ATTN_DEVICE uint32_t other_opaque_zero() { return blockIdx.y; }
 
 JAX_ATTN_DEVICE int block_index() { return blockIdx.x; }
 JAX_ATTN_DEVICE int block_count() { return gridDim.x; }

@@ -81,12 +81,13 @@ class BackwardMovers {
       shared_.d_query_ready.wait(turn);
       rows.load(values);
       hand_over<kBlocks>(shared_.d_query_drained.barrier);
+      if (query < 0) return;
       float4* target = params_.sums.at(params_.problem, plan_.sequence, head, query,
                                        Sums::first_channel(own_lane()));
 #pragma unroll
       for (int i = 0; i < Tiles::kPanel; i += 4, target += params_.problem.queries) {
         const float* const quad = &values[i / kRun][i % kRun];
-        ptx::reduce_add_if(query >= 0, target, {quad[0], quad[1], quad[2], quad[3]});
+        ptx::reduce_add(target, {quad[0], quad[1], quad[2], quad[3]});
       }
     });
   }

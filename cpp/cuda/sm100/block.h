@@ -106,6 +106,7 @@ class TensorRows {
   template <int kColumns, class End>
   JAX_ATTN_DEVICE void end_run(End end, warp::EarlierRuns<kColumns>& earlier,
                                float factor = 1.0f) const {
+    earlier.prepare(end);
     update<kColumns>([&](float2& pair, int column) {
       earlier.collect(end, column, pair.x, factor);
       earlier.collect(end, column + 1, pair.y, factor);

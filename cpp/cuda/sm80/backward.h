@@ -144,6 +144,7 @@ class BackwardBlock {
   JAX_ATTN_DEVICE void end_run(RunEnd end, EarlierRuns& earlier) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
+      earlier[i].prepare(end);
       earlier[i].collect(end, 0, d_held_[i]);
       if constexpr (kHoldsKeys) earlier[i].collect(end, HeldGradient::kSize, d_value_[i]);
     }

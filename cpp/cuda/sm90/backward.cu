@@ -44,6 +44,7 @@ template <class Element, class Tiles>
 void launch(BackwardCall call) {
   const Problem& problem = call.problem;
   const cudaStream_t stream = call.context.stream;
+  call.buffers.centring.is_taken_from_keys = Tiles::kCentresKeys;
   auto scratch = call.take_scratch<Tiles>();
   int* const claimed = call.launch_prologue<Element, Tiles>(scratch);
 
@@ -78,9 +79,10 @@ void backward(const Problem& problem, const BackwardBuffers& buffers,
   if (problem.reproducible) return backward_reproducibly(call);
   using gpu::Capped, gpu::Dropping, gpu::General, gpu::Patterned;
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    gpu::with_first_serving<Kernel<Backward64>, Kernel<Backward64Lean, Patterned>,
+    gpu::with_first_serving<Kernel<WithCentredKeys<Backward64>>, Kernel<Backward64Lean, Patterned>,
                             Kernel<Backward64Lean, Dropping>, Kernel<Backward64Lean, General>,
-                            Kernel<Backward96>, Kernel<Backward128>, Kernel<Backward128, Patterned>,
+                            Kernel<WithCentredKeys<Backward96>>,
+                            Kernel<WithCentredKeys<Backward128>>, Kernel<Backward128, Patterned>,
                             Kernel<Backward128, Capped>, Kernel<Backward128, Dropping>,
                             Kernel<Backward128, General>, Kernel<Backward192>, Kernel<Backward256>,
                             Kernel<Backward256, Capped>, Kernel<Backward256, General>>(

@@ -50,11 +50,14 @@ struct alignas(16) BackwardStep {
   int first_pair;  // of the head's queries in this sequence, among the sums of dQ
 };
 
-// The idle warps of the producer's warpgroup that sum the rows of dS.
+// The idle warps of the producer's warpgroup that have one of the jobs of backward_centring.h.
 template <class Tiles>
-inline constexpr int kSummingWarps = Tiles::kOneSided            ? 0
-                                     : Tiles::kStreamed % 3 == 0 ? 3
-                                                                 : 2;
+inline constexpr int kSubtractingWarps = Tiles::kCentresKeys ? 2 : 0;
+
+template <class Tiles>
+inline constexpr int kSummingWarps = Tiles::kOneSided || Tiles::kCentresKeys ? 0
+                                     : Tiles::kStreamed % 3 == 0             ? 3
+                                                                             : 2;
 
 // The barriers around the tiles of P and dS that the warpgroups write for one another.
 //
@@ -89,9 +92,9 @@ struct BackwardStorage {
   using Statistics = typename ScratchFor<Tiles>::Statistics;
   static constexpr int kStatisticsGroups = Tiles::kStreamed / Statistics::kQueries;
 
-  // The tile for the scores is needed until an item's very end. The other is free a step earlier,
-  // which leaves the time to refill it.
-  HeldTile held[Tiles::kHeldStages];
+  // The tile that gives dQ is needed until an item's very end. The others are free a step earlier,
+  // which leaves the time to refill them.
+  HeldTile held[Tiles::kHeldStages + Tiles::kCentresKeys];
   SharedTile<Element, Tiles::kHeld, Tiles::kValueSize> held_for_weights;
   Streamed streamed[Tiles::kStages];
   OnlyIf<!Tiles::kOneSided, ScoreTile[Exchange::kBuffers]> d_scores;
@@ -101,17 +104,21 @@ struct BackwardStorage {
 
   Pipeline<Tiles::kHeldStages> held_pipeline;
   Pipeline<1> held_for_weights_pipeline;
+  Pipeline<1> centred_pipeline;
   Pipeline<Tiles::kStages> pipeline;
   Exchange exchange;
   WorkQueue queue;
 
+  JAX_ATTN_DEVICE const HeldTile& centred_keys() const { return held[Tiles::kHeldStages]; }
+
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
-    held_pipeline.initialise(kWarps);
+    held_pipeline.initialise(kWarps + kSubtractingWarps<Tiles>);
+    if (Tiles::kCentresKeys) centred_pipeline.initialise(kWarps, kSubtractingWarps<Tiles>);
     held_for_weights_pipeline.initialise(kWarps);
     pipeline.initialise(kWarps + kSummingWarps<Tiles>);
     exchange.initialise(kWarps + kSummingWarps<Tiles>);
-    queue.initialise(kWarps + kSummingWarps<Tiles>);
+    queue.initialise(kWarps + kSummingWarps<Tiles> + kSubtractingWarps<Tiles>);
   }
 };
 

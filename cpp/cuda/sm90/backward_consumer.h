@@ -33,7 +33,8 @@ class BackwardConsumer {
         } else {
           sweep(operations);
         }
-        shared_.held_pipeline.release(held_item_++);
+        Tiles::kCentresKeys ? shared_.centred_pipeline.release(held_item_++)
+                            : shared_.held_pipeline.release(held_item_++);
       }
       operations.store_gradients();
       shared_.queue.pop(item);
@@ -53,13 +54,17 @@ class BackwardConsumer {
 
   // Some or all of dQ trails by a step.
   JAX_ATTN_DEVICE void sweep(Operations& operations) {
-    const uint32_t steps = end_ - step_;
     typename Operations::EarlierRuns earlier;
     QueryPlace trailing = step<false>(operations, {});
+    if constexpr (Tiles::kCentresKeys) shared_.centred_pipeline.wait(held_item_);
 #pragma unroll 1
     while (step_ != end_) {
-      trailing = step<true>(operations, trailing);
-      operations.end_run_if_due(end_ - step_, steps - 1, earlier);
+#pragma unroll 1
+      do {
+        trailing = step<true>(operations, trailing);
+      } while (Operations::RunEnd::goes_on(end_ - step_));
+      operations.end_run(end_ - step_, earlier);
+      step_ = ptx::uniform(step_);
     }
 
     if constexpr (!kSharedRows) {
@@ -210,18 +215,20 @@ class BackwardConsumer {
     operations.start_weight_gradient(step_, first_d_weights);
     operations.differentiate_softmax(step_, first, first_scores, first_d_weights, weights,
                                      d_scores);
-    const uint32_t steps = end_ - step_;
     typename Operations::EarlierRuns earlier;
 #pragma unroll 1
     while (step_ + 1 != end_) {
-      Scores scores, d_weights;
-      operations.end_run_if_due(end_ - step_ - 2, steps - 1, earlier);
-      start_gradients();
-      const Contents contents = operations.start_scores(step_ + 1, scores);
-      operations.template finish_gradients<1>(step_++);  // which frees the registers for dP
-      operations.start_weight_gradient(step_, d_weights);
-      turns_.pass();
-      operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
+#pragma unroll 1
+      do {
+        Scores scores, d_weights;
+        start_gradients();
+        const Contents contents = operations.start_scores(step_ + 1, scores);
+        operations.template finish_gradients<1>(step_++);  // which frees the registers for dP
+        operations.start_weight_gradient(step_, d_weights);
+        turns_.pass();
+        operations.differentiate_softmax(step_, contents, scores, d_weights, weights, d_scores);
+      } while (Operations::RunEnd::goes_on(end_ - step_ - 1));
+      operations.end_run(end_ - step_ - 1, earlier);
     }
     release_after_last_weight_gradient();
     start_gradients();
@@ -230,7 +237,9 @@ class BackwardConsumer {
   }
 
   JAX_ATTN_DEVICE void release_after_last_weight_gradient() {
-    shared_.held_for_weights_pipeline.release_if(step_ + 1 == end_, held_item_);
+    const bool is_last = step_ + 1 == end_;
+    if constexpr (Tiles::kCentresKeys) shared_.held_pipeline.release_if(is_last, held_item_);
+    shared_.held_for_weights_pipeline.release_if(is_last, held_item_);
   }
 
   const BackwardParams<Tiles>& params_;

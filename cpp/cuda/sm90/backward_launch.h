@@ -1,11 +1,12 @@
 // The Hopper backward kernel, and what its two ways of being launched have in common.
 #pragma once
 
+#include "cuda/passes/key_centres.h"
 #include "cuda/passes/planning.h"
+#include "cuda/sm90/backward_centring.h"
 #include "cuda/sm90/backward_consumer.h"
 #include "cuda/sm90/backward_passes.h"
 #include "cuda/sm90/backward_producer.h"
-#include "cuda/sm90/backward_row_sums.h"
 #include "cuda/sm90/specialised_block.h"
 
 namespace jax_attn::sm90 {
@@ -14,14 +15,14 @@ template <class Element, class Tiles>
 __global__ void __launch_bounds__(BackwardRoles::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams<Tiles> params) {
   run_specialised_block<BackwardRoles, BackwardProducer<Element, Tiles>,
-                        BackwardConsumer<Element, Tiles>, RowSummingWarp<Element, Tiles>>(params);
+                        BackwardConsumer<Element, Tiles>, CentringWarp<Element, Tiles>>(params);
 }
 
 // One call's arguments. Each kernel's tables are taken from a copy of the context, so that the next
 // can use the same memory.
 struct BackwardCall {
   const Problem& problem;
-  const BackwardBuffers& buffers;
+  BackwardBuffers buffers;
   cuda::StatisticsArrays statistics;
   cuda::LaunchContext context;
 
@@ -31,13 +32,14 @@ struct BackwardCall {
     Scratch scratch{};
     scratch.statistics = take_groups<typename Scratch::Statistics>(scratch.statistics_groups);
     if constexpr (!Tiles::kOneSided)
-      scratch.query_gradient = take_groups<typename Scratch::GradientPair>(scratch.pairs);
+      scratch.query_gradient = take_groups<QueryGradientSector>(scratch.pairs);
     return scratch;
   }
 
   // Returns the count of claimed work, which it clears for the kernel that follows.
   template <class Element, class Tiles>
   int* launch_prologue(const ScratchFor<Tiles>& scratch) {
+    cuda::find_key_centres(problem, buffers, context.stream);
     int* const claimed = context.workspace.take<int>(1);
     launch_pass<Tiles>("the sm90 backward prologue",
                        backward_prologue_kernel<Element, ScratchFor<Tiles>, Tiles::kValueSize>,
@@ -86,8 +88,9 @@ struct BackwardCall {
  private:
   template <class T, class Groups>
   T* take_groups(Groups& groups) {
-    groups = gpu::checked_groups<Groups>(problem, Side::kQueries, all_heads());
-    return context.workspace.take<T>(all_heads() * groups.per_plane);
+    const int64_t planes = all_heads() * Groups::kPlanes;
+    groups = gpu::checked_groups<Groups>(problem, Side::kQueries, planes);
+    return context.workspace.take<T>(planes * groups.per_plane);
   }
 
   SideMaps maps(Side side, int rows) const {

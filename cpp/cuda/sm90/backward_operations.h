@@ -81,7 +81,7 @@ class BackwardOperations {
     if constexpr (kStagesWords)
       contents.words = per_column(step, Statistics::kWord).template load<Scores>();
     start_product<Into::kOverwrite, Tiles::kHeadSize>(
-        scores, held_.rows(Shape::first_row(consumer_)),
+        scores, held_.rows(Shape::first_row(consumer_)).afresh(),
         streamed(step).for_scores.rows(Shape::first_score_column(consumer_)));
     return contents;
   }
@@ -153,8 +153,9 @@ class BackwardOperations {
 
   template <class Part>
   JAX_ATTN_DEVICE void start_query_gradient(uint32_t step, Part& part) const {
+    const auto& keys = Tiles::kCentresKeys ? shared_.centred_keys() : held_;
     start_product<Into::kOverwrite, Tiles::kHeld>(
-        part.sums, held_.columns(Part::first_channel(consumer_)),
+        part.sums, keys.columns(Part::first_channel(consumer_)).afresh(),
         shared_.d_scores[Exchange::buffer(step)].rows(Part::first_query(consumer_)));
   }
 
@@ -162,30 +163,32 @@ class BackwardOperations {
   // which is what this kernel has least of.
   template <class Part>
   JAX_ATTN_DEVICE void add_query_gradient(Part& part, QueryPlace place) const {
-    using Pair = typename ScratchFor<Tiles>::GradientPair;
-    constexpr int kPairVectors = sizeof(Pair) / sizeof(float4);
-    const int pair = ScratchFor<Tiles>::Pairs::from(place.first) +
-                     Part::first_query(consumer_) / 2 + warp::lane_in_quad();
-    const int line = (Part::first_channel(consumer_) + warp_first_row()) / Pair::kLineChannels;
-    float4* const own = &params_.scratch.query_gradient[place.first_pair + pair]
-                             .lines[line][Pair::place_of(warp::quad())];
+    const auto& scratch = params_.scratch;
+    const int pair =
+        scratch.pairs.from(place.first) + Part::first_query(consumer_) / 2 + warp::lane_in_quad();
+    float4* const first = scratch.vector(
+        place.first_pair, Part::first_channel(consumer_) + warp_first_row(), warp::quad());
     part.sums.pin();
     if (!Part::has_channels(consumer_)) return;
 #pragma unroll
     for (int vector = 0; vector < Part::kVectors; ++vector) {
+      // The queries that a ragged tile lacks add their zeros to the first. A condition on each
+      // reduction would compile to a branch.
+      const uint32_t own = greater(pair + vector * Part::kVectorQueries / 2, 0);
       const float* const values = part.sums.values + 4 * vector;
-      const int pairs_on = vector * Part::kVectorQueries / 2;
-      ptx::reduce_add_if(pair >= -pairs_on, own + pairs_on * kPairVectors,
-                         float4{values[0], values[1], values[2], values[3]});
+      ptx::reduce_add(first + uint64_t{own} * QueryGradientSector::kVectors,
+                      float4{values[0], values[1], values[2], values[3]});
     }
   }
 
-  // See warp/long_sum.h. No product may be running.
+  // See warp/long_sum.h. The runs are of the steps after the first. No product may be running.
+  using RunEnd = warp::RunEnd<Element, Tiles::kStreamed>;
   using EarlierRuns =
       warp::EarlierRuns<Accumulator<Shape::kChannels + Shape::kValueChannels>::kSize>;
 
-  JAX_ATTN_DEVICE void end_run_if_due(uint32_t steps_left, uint32_t steps, EarlierRuns& earlier) {
-    if (const warp::RunEnd<Element, Tiles::kStreamed> end{steps_left, steps}) [[unlikely]] {
+  JAX_ATTN_DEVICE void end_run(uint32_t steps_left, EarlierRuns& earlier) {
+    if (const RunEnd end{steps_left, ptx::uniform(plan_.steps) - 1u}) [[unlikely]] {
+      earlier.prepare(end);
       earlier.collect(end, 0, d_held_);
       if constexpr (kHoldsKeys) earlier.collect(end, d_held_.kSize, d_value_);
     }

@@ -60,15 +60,16 @@ struct PassTile {
 
 template <class Scratch>
 JAX_ATTN_DEVICE void clear_query_gradient(const PassParams<Scratch>& params, const PassTile& tile) {
-  constexpr int kPairVectors = sizeof(typename Scratch::GradientPair) / sizeof(float4);
-  const Scratch& scratch = params.scratch;
-  float4* const vectors =
-      scratch.query_gradient[tile.group_of(params.problem, scratch.pairs, 0)].lines[0];
+  constexpr int kPlaneVectors = Scratch::kTile / 2 * QueryGradientSector::kVectors;
+  const auto pairs = params.scratch.pairs;
+  QueryGradientSector* const sectors =
+      params.scratch.query_gradient + tile.group_of(params.problem, pairs, 0);
 #pragma unroll
-  for (int first = 0; first < Scratch::kTile / 2 * kPairVectors; first += kPassThreads) {
-    const int own = first + ptx::thread_index();
-    if (own >= tile.absent(scratch.pairs) * kPairVectors)
-      ptx::store_global(vectors + own, float4{});
+  for (int first = 0; first < pairs.kPlanes * kPlaneVectors; first += kPassThreads) {
+    const uint32_t own = first + ptx::thread_index();
+    const int plane = own / kPlaneVectors, vector = own % kPlaneVectors;
+    if (vector >= tile.absent(pairs) * QueryGradientSector::kVectors)
+      ptx::store_global(sectors[plane * pairs.per_plane].vectors + vector, float4{});
   }
 }
 
@@ -141,36 +142,50 @@ struct alignas(16) Correction {
   float excess;
 };
 
-// Corrects, scales and rounds the sums of dQ, and puts them into the array's order. A quad takes
-// one line of a pair of queries.
+// What a quad of the epilogue takes: 16 channels of a pair of queries. A warp has four pairs by 32
+// channels, so that it reads whole cache lines and writes halves.
+template <class Scratch>
+struct EpiloguePiece {
+  static constexpr int kChannels = warp::kRows, kWarpPairs = 4;
+  static constexpr int kInPair = Scratch::kChannels / kChannels;
+  static constexpr int kQuads = kPassThreads / warp::kQuadLanes;
+  static constexpr int kRounds = Scratch::kTile / 2 * kInPair / kQuads;
+  static_assert(kRounds * kQuads == Scratch::kTile / 2 * kInPair, "every quad has as many");
+
+  int pair;
+  int first_channel;
+
+  JAX_ATTN_DEVICE static EpiloguePiece of(int round) {
+    const uint32_t index = round * kQuads + ptx::thread_index() / warp::kQuadLanes;
+    return {int(index / (kWarpPairs * kInPair) * kWarpPairs + index % kWarpPairs),
+            int(index / kWarpPairs % kInPair * kChannels)};
+  }
+};
+
+// Corrects, scales and rounds the sums of dQ, and puts them into the array's order.
 template <class Element, class Scratch>
 __global__ void __launch_bounds__(kPassThreads)
     query_gradient_kernel(const __grid_constant__ PassParams<Scratch> params) {
-  using Pair = typename Scratch::GradientPair;
-  constexpr int kLines = Scratch::kChannels / Pair::kLineChannels;
-  constexpr int kQuads = kPassThreads / warp::kQuadLanes,
-                kRounds = Scratch::kTile / 2 * kLines / kQuads;
-  static_assert(kRounds * kQuads == Scratch::kTile / 2 * kLines, "every quad has as many lines");
-
+  using Piece = EpiloguePiece<Scratch>;
+  constexpr int kRounds = Piece::kRounds;
   const Problem& problem = params.problem;
   const BackwardBuffers& buffers = params.buffers;
   const PassTile tile(params);
   const Interval extent{0, tile.sequence.queries.size()};
   if (tile.first_query >= extent.end) return;
   const int lane = warp::lane_in_quad();
-  const uint32_t own_quad = ptx::thread_index() / warp::kQuadLanes;
 
-  const Pair* const pairs =
-      params.scratch.query_gradient + tile.group_of(problem, params.scratch.pairs, 0);
+  const int first_pair = tile.group_of(problem, params.scratch.pairs, 0);
   float4 sums[kRounds][2] = {};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    const int pair = (round * kQuads + own_quad) / kLines,
-              line = (round * kQuads + own_quad) % kLines;
-    if (!tile.live || pair < tile.absent(params.scratch.pairs)) continue;
+    const Piece piece = Piece::of(round);
+    if (!tile.live || piece.pair < tile.absent(params.scratch.pairs)) continue;
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      sums[round][i] = ptx::load_global(&pairs[pair].lines[line][Pair::place_of(2 * lane + i)]);
+    for (int j = 0; j < 2; ++j) {
+      sums[round][j] = ptx::load_global(params.scratch.vector(
+          first_pair + piece.pair, piece.first_channel, lane / 2 * 4 + 2 * j + lane % 2));
+    }
   }
 
   // While those are on their way, one thread finds each query's correction.
@@ -179,7 +194,8 @@ __global__ void __launch_bounds__(kPassThreads)
     Correction<Element> own{};
     if (buffers.centring && tile.live && tile.first_query + row >= 0) {
       const CentredRow centred(problem, buffers, tile.sequence, tile.head, tile.first_query + row);
-      own = {centred.centre<Element>(), centred.excess()};
+      own.excess = centred.excess();
+      if (own.excess != 0.0f) own.centre = centred.centre<Element>();
     }
     corrections[row] = own;
   }
@@ -195,16 +211,16 @@ __global__ void __launch_bounds__(kPassThreads)
 #pragma unroll
   for (int i = 0; i < 2 * kRounds; ++i) {
     const int round = i / 2, query = i % 2;
-    const int row = (round * kQuads + own_quad) / kLines * 2 + query;
-    const int channel =
-        (round * kQuads + own_quad) % kLines * Pair::kLineChannels + lane / 2 * 4 + is_odd * 8;
+    const Piece piece = Piece::of(round);
+    const int row = 2 * piece.pair + query;
+    const int channel = piece.first_channel + lane / 2 * 4 + is_odd * 8;
     float values[4];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float4 vector = sums[round][j];
       const float low = query == 0 ? vector.x : vector.y, high = query == 0 ? vector.z : vector.w;
       const float received = ptx::shuffle_xor(is_odd ? low : high, 1);
-      values[j] = is_odd ? received : low, values[2 + j] = is_odd ? high : received;
+      values[2 * j] = is_odd ? received : low, values[2 * j + 1] = is_odd ? high : received;
     }
     const bool exists = target.has(row, channel);
     const Correction<Element> correction = corrections[row];

@@ -55,7 +55,7 @@ class BackwardProducer {
   JAX_ATTN_DEVICE void load_held(const gpu::Plan& plan) {
     const uint32_t item = held_item_++;
     const auto load = [&](auto& tile, auto& pipeline, const CUtensorMap& map) {
-      pipeline.acquire(item);
+      Tiles::kCentresKeys ? pipeline.acquire_after_loads(item) : pipeline.acquire(item);
       tile.load(map, held_corner(plan), pipeline.publish_copies(item, sizeof tile));
     };
     load(shared_.held[shared_.held_pipeline.stage(item)], shared_.held_pipeline,
@@ -68,9 +68,12 @@ class BackwardProducer {
     const auto first_of = [&](auto groups) {
       return groups.first_of_queries(params_.problem, plan.sequence, plan.place.sequence, head);
     };
+    const int first_pair = Tiles::kOneSided ? 0 : first_of(scratch.pairs);
+    const auto* const statistics = scratch.statistics + first_of(scratch.statistics_groups);
+    const Corner source = corner(plan, other(Tiles::kSide), head, step.first);
     const int stage = shared_.pipeline.stage(item_);
     kHoldsKeys ? shared_.pipeline.acquire_after_loads(item_) : shared_.pipeline.acquire(item_);
-    shared_.steps[stage] = {step, head, Tiles::kOneSided ? 0 : first_of(scratch.pairs)};
+    shared_.steps[stage] = {step, head, first_pair};
 
     // The statistics of a ragged tile begin with groups that do not exist, and are filled in here.
     const int first_group = scratch.statistics_groups.from(step.first);
@@ -89,13 +92,10 @@ class BackwardProducer {
 
     ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
         item_, sizeof(typename Storage::Streamed) + statistics_bytes);
-    shared_.streamed[stage].load(params_.streamed,
-                                 corner(plan, other(Tiles::kSide), head, step.first), barrier);
+    shared_.streamed[stage].load(params_.streamed, source, barrier);
     if constexpr (kHoldsKeys) {
-      ptx::bulk_load(
-          ptx::shared_address(&shared_.statistics[stage][absent]),
-          scratch.statistics + (first_of(scratch.statistics_groups) + first_group + absent),
-          statistics_bytes, barrier);
+      ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage][absent]),
+                     statistics + (first_group + absent), statistics_bytes, barrier);
     }
   }
 

@@ -63,19 +63,14 @@ struct QueryGradientPart {
   }
 };
 
-// dQ of two neighbouring queries, in fp32. A vector is what a thread holds of them: both queries of
-// one channel, and then of the channel eight further on. So the lanes that have the same queries
-// add to whole cache lines, and the epilogue kernel puts the elements in their places.
-template <int kHeadSize>
-struct QueryGradientPair {
-  static constexpr int kLineChannels = warp::kRows, kLineVectors = kLineChannels / 2;
+// dQ of two neighbouring queries in four channels, in fp32. A vector is what a thread holds: both
+// queries of one channel, and then of the channel eight further on. The pairs of a head follow one
+// another in a plane for those channels. So a quarter of a warp adds to 128 bytes in a row wherever
+// its sequence begins, and the epilogue kernel puts the elements in their places.
+struct alignas(32) QueryGradientSector {
+  static constexpr int kChannels = 4, kVectors = 2;
 
-  // A line has its even channels first, which lets the epilogue read whole sectors.
-  JAX_ATTN_DEVICE static int place_of(int channel_in_line) {
-    return channel_in_line % 2 * (kLineVectors / 2) + channel_in_line / 2;
-  }
-
-  float4 lines[kHeadSize / kLineChannels][kLineVectors];
+  float4 vectors[kVectors];
 };
 
 // The RowStatistics of four queries, and perhaps their dropout words, aligned for a bulk copy.
@@ -98,18 +93,24 @@ struct BackwardScratch {
   static constexpr int kTile = kQueries, kChannels = kHeadSize;
   static constexpr bool kHasWords = kWithWords;
   using Statistics = StatisticsGroup<kWithWords>;
-  using GradientPair = QueryGradientPair<kHeadSize>;
   using StatisticsGroups = RowGroups<Statistics::kQueries>;
-  using Pairs = RowGroups<2>;
+  using Pairs = RowGroups<2, kHeadSize / QueryGradientSector::kChannels>;
 
   Statistics* statistics;
-  GradientPair* query_gradient;  // null in a reproducible call
+  QueryGradientSector* query_gradient;  // null in a reproducible call
   StatisticsGroups statistics_groups;
   Pairs pairs;
 
   // dK and dV in fp32, where several blocks add to one key head; null otherwise.
   float* key_gradient;
   float* value_gradient;
+
+  // Of channel `first + quad`, where `first` is a multiple of 16 and `quad` is below 8.
+  JAX_ATTN_DEVICE float4* vector(int pair, uint32_t first, uint32_t quad) const {
+    using Sector = QueryGradientSector;
+    const int plane = first / Sector::kChannels + quad / Sector::kVectors;
+    return &query_gradient[pair + plane * pairs.per_plane].vectors[quad % Sector::kVectors];
+  }
 };
 
 template <class Tiles>

@@ -28,7 +28,7 @@ struct Heads {
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr Side kSide = Side::kQueries;  // that is held
   static constexpr int kClusterBlocks = 1;
-  static constexpr bool kStagesBias = false;
+  static constexpr bool kStagesBias = false, kCentresKeys = false;
 };
 
 // TMA cannot repeat a row.
@@ -44,7 +44,8 @@ struct Kernel : Tiles {
 
   static bool serves(const Problem& problem) {
     return problem.head_size <= Tiles::kHeadSize && problem.value_head_size <= Tiles::kValueSize &&
-           Features::serves(problem) && (!Tiles::kStagesBias || can_stage_bias(problem));
+           Features::serves(problem) && (!Tiles::kStagesBias || can_stage_bias(problem)) &&
+           !(Tiles::kCentresKeys && problem.is_part);
   }
 };
 
@@ -166,6 +167,14 @@ struct BackwardUpTo128 : AllGradients<kHeadSize> {
 };
 struct Backward96 : BackwardUpTo128<96> {};
 struct Backward128 : BackwardUpTo128<128> {};
+
+// Where all queries of a sequence can share a centre, the keys' second stage holds them less that
+// centre instead. See backward_centring.h.
+template <class Tiles>
+struct WithCentredKeys : Tiles {
+  static constexpr bool kCentresKeys = true;
+  static constexpr int kHeldStages = 1;
+};
 
 // The gradients leave room for only one tile of scores, so dS is made from the rounded P.
 struct Backward192 : AllGradients<192, 128> {

@@ -89,21 +89,26 @@ class ForwardConsumer {
     constexpr bool kAwaitsEarly = Tiles::kValueSize == 128;
     if (kAwaitsEarly && steps > 1) operations_.await_keys();
     typename Softmax::template EarlierOutput<typename Operations::Out> earlier;
+    using RunEnd = typename Softmax::RunEnd;
+    uint32_t left = steps - 1;
 #pragma unroll 1
-    for (int left = steps - 1; left > 0; --left) {
-      Scores scores;
-      if (!kAwaitsEarly) operations_.await_keys();
-      const gpu::Step step = operations_.step();
-      turns_.take();
-      operations_.start_scores(scores);
-      operations_.start_values(out_, weights_);
-      turns_.pass();
-      kept = operations_.template finish_scores<1>(scores, plan(), step, left == 1);
-      if (kAwaitsEarly && left > 1) operations_.await_keys();
-      operations_.template finish_values<0>(out_);
-      softmax_.absorb(scores, weights_, out_);
-      drop_weights(kept);
-      if (const typename Softmax::RunEnd end{left - 1u, steps - 1u}) [[unlikely]]
+    while (left > 0) {
+#pragma unroll 1
+      do {
+        Scores scores;
+        if (!kAwaitsEarly) operations_.await_keys();
+        const gpu::Step step = operations_.step();
+        turns_.take();
+        operations_.start_scores(scores);
+        operations_.start_values(out_, weights_);
+        turns_.pass();
+        kept = operations_.template finish_scores<1>(scores, plan(), step, left == 1);
+        if (kAwaitsEarly && left > 1) operations_.await_keys();
+        operations_.template finish_values<0>(out_);
+        softmax_.absorb(scores, weights_, out_);
+        drop_weights(kept);
+      } while (RunEnd::goes_on(--left));
+      if (const RunEnd end{left, ptx::uniform(plan().steps) - 1u}) [[unlikely]]
         softmax_.end_run(end, out_, earlier);
     }
   }

@@ -39,7 +39,8 @@ class WorkQueue {
       if (!plan.exists(Tiles::kSide)) continue;
       const gpu::Plan& stored = push(item, plan);
       ++item;
-      feed(kMayHaveMap<Tiles> ? stored : plan);  // a map leaves it no registers
+      // A map leaves it no registers for the plan, and nor does the backward pass's scratch.
+      feed(kMayHaveMap<Tiles> || Tiles::kSide == Side::kKeys ? stored : plan);
     }
     close(item);
   }

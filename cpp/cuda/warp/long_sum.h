@@ -10,6 +10,7 @@
 
 #include "core/element.h"
 #include "cuda/warp/fragment.h"
+#include "cuda/warp/local_array.h"
 
 namespace jax_attn::warp {
 
@@ -27,25 +28,31 @@ struct RunEnd {
   JAX_ATTN_DEVICE static RunEnd before(uint32_t steps) { return {steps, steps}; }
   JAX_ATTN_DEVICE bool after_step() { return --left, bool(*this); }
 
-  JAX_ATTN_DEVICE explicit operator bool() const { return left % kSteps == 0 && count > kSteps; }
+  // The fastest kernels loop over one run at a time, as even a branch not taken costs them 4%.
+  JAX_ATTN_DEVICE static bool goes_on(uint32_t left) { return left % kSteps != 0; }
+
+  JAX_ATTN_DEVICE explicit operator bool() const { return !goes_on(left) && count > kSteps; }
   JAX_ATTN_DEVICE bool is_first() const { return left + kSteps >= count; }
   JAX_ATTN_DEVICE bool is_last() const { return left == 0; }
 };
 
-// The total of the earlier runs. It must be a variable of its own: an object that had it for a
-// member would leave the registers as a whole.
+// The total of the earlier runs.
 template <int kSize>
-class EarlierRuns {
+class EarlierRuns : public LocalArray<kSize> {
  public:
-  JAX_ATTN_DEVICE float& operator[](int index) { return values_[ptx::opaque_zero() + index]; }
+  // At the end of a run, before `collect`.
+  template <class End>
+  JAX_ATTN_DEVICE void prepare(End end) {
+#pragma unroll 1
+    for (int index = end.is_first() ? 0 : kSize; index < kSize; ++index) (*this)[index] = 0.0f;
+  }
 
-  // At the end of a run: moves `sum` here or, after the last run, moves the total there. `factor`
-  // brings the earlier runs to the present scale.
+  // Moves `sum` here or, after the last run, moves the total there. `factor` brings the earlier
+  // runs to the present scale.
   template <class End>
   JAX_ATTN_DEVICE void collect(End end, int index, float& sum, float factor = 1.0f) {
-    if (!end.is_first()) sum = ptx::fma((*this)[index], factor, sum);
-    (*this)[index] = sum;
-    if (!end.is_last()) sum = 0.0f;
+    const float total = (*this)[index] = ptx::fma((*this)[index], factor, sum);
+    sum = end.is_last() ? total : 0.0f;
   }
 
   // The same for a whole accumulator, whose place here begins at `first`.
@@ -56,9 +63,6 @@ class EarlierRuns {
       collect(end, first + column * kThreadRows + row, sum, factors[row]);
     });
   }
-
- private:
-  float values_[kSize];
 };
 
 }  // namespace jax_attn::warp

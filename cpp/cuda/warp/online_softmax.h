@@ -59,6 +59,7 @@ class OnlineSoftmax {
 
   template <class Out>
   JAX_ATTN_DEVICE void end_run(RunEnd end, Out& out, EarlierOutput<Out>& earlier) const {
+    earlier.prepare(end);
     float factors[kThreadRows];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {

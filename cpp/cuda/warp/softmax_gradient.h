@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "core/buffers.h"
+#include "cuda/warp/local_array.h"
 #include "cuda/warp/logits.h"
 #include "cuda/warp/per_query.h"
 
@@ -136,12 +137,11 @@ struct SoftmaxGradient {
     if (has(gpu::kDropout)) keep_only(d_weights, kept, 0.0f);
     d_weights.for_each(
         [&](float& value, int row, int column) { value = value * gain() - delta.at(row, column); });
-    const bool has_slope = has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores;
-    if (has_slope && !std::is_same_v<CapTerms, IgnoreCapTerms>) {
+    if constexpr (!std::is_same_v<CapTerms, IgnoreCapTerms>) {
       weigh_with_cap_terms(scores, d_weights, cap_terms);
     } else {
       // The slope goes into dP while the capped scores are there, so that no third tile is held.
-      if (has_slope) {
+      if (has(gpu::kSoftCap) && kOf == GradientOf::kScaledScores) {
         d_weights.for_each(
             [&](float& value, int row, int column) { value *= slope_at(scores.at(row, column)); });
       }
@@ -155,16 +155,25 @@ struct SoftmaxGradient {
 
   JAX_ATTN_DEVICE static float slope_at(float tanh) { return ptx::fma(-tanh, tanh, 1.0f); }
 
+  // A bias takes the registers that the copy of the capped scores would need.
   template <class CapTerms>
   JAX_ATTN_DEVICE void weigh_with_cap_terms(Scores& scores, Scores& d_weights,
                                             CapTerms cap_terms) const {
-    const Scores capped = scores;
+    std::conditional_t<Features::may_have(gpu::kBias), LocalArray<Scores::kSize>,
+                       float[Scores::kSize]>
+        copy;
+    const auto& capped = copy;
+    if (has(gpu::kSoftCap)) {
+      scores.for_each(
+          [&](float tanh, int row, int column) { copy[column * kThreadRows + row] = tanh; });
+    }
     to_weights(scores, statistics.normaliser.template load<Scores>());
+    d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
+    if (!has(gpu::kSoftCap)) return;
     d_weights.for_each([&](float& value, int row, int column) {
-      const float weight = scores.at(row, column), slope = slope_at(capped.at(row, column));
-      const float uncapped = value * weight;
-      value = uncapped * slope;
-      cap_terms.add(row, column, {uncapped - value, weight * slope});
+      const float slope = slope_at(capped[column * kThreadRows + row]), uncapped = value;
+      value *= slope;
+      cap_terms.add(row, column, {uncapped - value, scores.at(row, column) * slope});
     });
     cap_terms.finish();
   }

@@ -269,7 +269,8 @@ void add_floats(Opcodes& table) {
   table["v_pk_add_f32"] = packed(std::plus{});
   table["v_cmp_o_f32"] = lanewise([](float a, float b) { return !std::isunordered(a, b); });
   table["v_cmp_u_f32"] = lanewise([](float a, float b) { return std::isunordered(a, b); });
-  table["v_cmp_class_f32"] = lanewise([](float x, u32 classes) { return bool(classes >> class_of(x) & 1); });
+  table["v_cmp_class_f32"] =
+      lanewise([](float x, u32 classes) { return bool(classes >> class_of(x) & 1); });
 
   table["v_exp_f32"] = transcendental([](float x) { return std::exp2(x); });
   table["v_log_f32"] = transcendental([](float x) { return std::log2(x); });

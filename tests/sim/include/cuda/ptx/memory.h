@@ -73,10 +73,6 @@ int fetch_add(int* address, int value);
 void reduce_add(float2* address, float2 value);
 void reduce_add(float4* address, float4 value);
 
-inline void reduce_add_if(bool condition, float4* address, float4 value) {
-  if (condition) reduce_add(address, value);
-}
-
 // As before Hopper, since a GPU at hand can show the other.
 inline constexpr int kReductionWidth = 1;
 void reduce_add_widest(float* address, const float* values);

@@ -19,6 +19,7 @@ namespace jax_attn::ptx {
 // Constant for a fiber, which lets the compiler keep them out of loops.
 [[gnu::const]] uint32_t thread_index();
 inline uint32_t held_thread_index() { return thread_index(); }
+inline uint32_t other_opaque_zero() { return 0; }
 inline uint32_t opaque_zero() { return 0; }
 [[gnu::const]] int block_index();
 [[gnu::const]] int block_count();

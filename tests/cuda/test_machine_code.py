@@ -1,0 +1,48 @@
+"""Reads the SASS for what ptxas has got wrong before, on GPUs that no test runs on."""
+
+import pytest
+
+from jax_attn import _native
+from tests import toolchain
+from tests.cuda.test_compiler_report import CUDA, report_of
+from tools.machine_code import Kernel, faults_of
+
+
+def faults_in(kernels):
+    assert kernels
+    return [fault for kernel in kernels for fault in faults_of(kernel)]
+
+
+def test_every_kernel_of_this_build():
+    """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
+    module = _native.cuda or toolchain.unavailable("the CUDA module")
+    kernels = toolchain.cuda_kernels(module.__file__)
+    assert faults_in(kernels) == []
+    built = {f"sm_{name}" for name in module.architectures.split() if name != "ptx"}
+    assert built <= {kernel.architecture for kernel in kernels}
+
+
+@pytest.mark.parametrize("architecture", ["100", "120"])
+def test_decoding_on_blackwell(architecture, tmp_path):
+    """Its copies have the cache hint that ptxas 13.0 gets wrong there."""
+    report_of(CUDA / "decoding/forward.cu", tmp_path, architecture)
+    assert faults_in(toolchain.cuda_kernels(tmp_path / "forward.cubin")) == []
+
+
+LOAD_DESCRIPTOR = ("LDCU.64", "UR4, c[0x0][0x358]")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "faults"),
+    [
+        (("LDGSTS.E.BYPASS.128", "[R7], desc[UR4][R2.64], !P0"), []),
+        (("LDGSTS.E.BYPASS.128", "[R7+UR0], desc[UR4][R2.64]"), ["reads UR0"]),
+        (("LDG.E", "R0, desc[UR5][R2.64]"), ["odd UR5", "reads UR6"]),
+        (("UISETP.NE.AND", "UP0, UPT, UR9, URZ, UPT"), ["reads UR9"]),
+        (("R2UR", "P0, UR9, R2"), []),
+    ],
+)
+def test_a_fault_is_found(instruction, faults):
+    found = faults_of(Kernel("sm_120", "kernel", [LOAD_DESCRIPTOR, instruction]))
+    assert len(found) == len(faults)
+    assert all(part in message for part, message in zip(faults, found, strict=True))
