@@ -12,7 +12,7 @@ import jax_attn
 from jax_attn import _backends, _workspace
 from tests import toolchain
 from tests.cases import Case, assert_right
-from tests.sim.gfx942.backend import built_module, interpreted_gpu, launches
+from tests.sim.gfx942.backend import built_module, instructions, interpreted_gpu, launches
 
 XLA_ERROR = (jax.errors.JaxRuntimeError, ValueError)
 FORWARD = "forward_rtne_bf16_64"
@@ -59,6 +59,21 @@ def test_simulated_values_that_vmap_shares_are_repacked_once():
         out = jax.jit(jax.vmap(attend))(case.query[:, None])
         assert dict(launches())["repack_64"] == 2
         np.testing.assert_array_equal(out, [attend(query[None]) for query in case.query])
+
+
+def test_simulated_planning_is_linear_in_the_number_of_documents():
+    """The planning kernels are CUDA's too. No query has a key, which keeps the rest short."""
+
+    def instructions_for(tokens):
+        ids = np.arange(tokens, dtype=np.int32)[None] // 128 * 2
+        case = Case.draw(1, tokens, tokens, 1, 1, 8, segment_ids=(ids, ids + 1))
+        with interpreted_gpu():
+            case.run_forward()
+        counts = instructions()
+        assert "map_segments" in counts
+        return sum(counts.values()) - counts[FORWARD] - counts["repack_64"]
+
+    assert instructions_for(400_000) < 11 * instructions_for(40_000)
 
 
 def test_simulated_program_without_room_for_parts_still_runs(monkeypatch):

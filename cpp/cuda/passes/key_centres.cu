@@ -30,7 +30,7 @@ struct Floats {
 };
 
 template <class Element>
-__global__ void __launch_bounds__(gpu::kCentreThreads, 8)
+__global__ void __launch_bounds__(gpu::kCentreThreads, 16)
     centres_kernel(const __grid_constant__ gpu::CentreParams params) {
   gpu::find_centres<Lanes, Element, Floats>(params, ptx::shared_storage<gpu::CentreStorage>());
 }

@@ -102,9 +102,8 @@ struct BackwardStorage {
   OnlyIf<Tiles::kSide == Side::kKeys, Statistics[Tiles::kStages][kStatisticsGroups]> statistics;
   BackwardStep steps[Tiles::kStages];
 
-  Pipeline<Tiles::kHeldStages> held_pipeline;
-  Pipeline<1> held_for_weights_pipeline;
-  Pipeline<1> centred_pipeline;
+  Pipeline<Tiles::kHeldStages> held_pipeline;  // of the tile that is needed to the end
+  Pipeline<1> early_pipeline;                  // of the other held tiles
   Pipeline<Tiles::kStages> pipeline;
   Exchange exchange;
   WorkQueue queue;
@@ -113,9 +112,8 @@ struct BackwardStorage {
 
   JAX_ATTN_DEVICE void initialise() {
     constexpr int kWarps = BackwardRoles::kConsumerWarps;
-    held_pipeline.initialise(kWarps + kSubtractingWarps<Tiles>);
-    if (Tiles::kCentresKeys) centred_pipeline.initialise(kWarps, kSubtractingWarps<Tiles>);
-    held_for_weights_pipeline.initialise(kWarps);
+    held_pipeline.initialise(kWarps, Tiles::kCentresKeys ? kSubtractingWarps<Tiles> : 1);
+    early_pipeline.initialise(kWarps + kSubtractingWarps<Tiles>);
     pipeline.initialise(kWarps + kSummingWarps<Tiles>);
     exchange.initialise(kWarps + kSummingWarps<Tiles>);
     queue.initialise(kWarps + kSummingWarps<Tiles> + kSubtractingWarps<Tiles>);

@@ -27,12 +27,12 @@ class SubtractingWarp {
       const gpu::Plan& plan = shared_.queue[item];
       if (ptx::uniform(plan.steps) > 0) {
         const uint4 centre = own_chunk_of_centre(plan);
-        shared_.held_pipeline.wait(held_item);
-        shared_.centred_pipeline.acquire(held_item);
+        shared_.early_pipeline.wait(held_item);
+        shared_.held_pipeline.acquire(held_item);
         subtract(centre);
         ptx::fence_async_proxy();
-        arrive_as_warp(shared_.centred_pipeline.full(held_item));
-        shared_.held_pipeline.release(held_item++);
+        arrive_as_warp(shared_.held_pipeline.full(held_item));
+        shared_.early_pipeline.release(held_item++);
       }
       shared_.queue.pop(item);
     }

@@ -26,15 +26,14 @@ class BackwardConsumer {
       end_ = step_ + ptx::uniform(plan.steps);
       if (step_ != end_) {
         operations.load_row_values();
-        shared_.held_pipeline.wait(held_item_);
-        shared_.held_for_weights_pipeline.wait(held_item_);
+        if constexpr (!Tiles::kCentresKeys) shared_.held_pipeline.wait(held_item_);
+        shared_.early_pipeline.wait(held_item_);
         if constexpr (Tiles::kOneSided) {
           sweep_alone(operations);
         } else {
           sweep(operations);
         }
-        Tiles::kCentresKeys ? shared_.centred_pipeline.release(held_item_++)
-                            : shared_.held_pipeline.release(held_item_++);
+        shared_.held_pipeline.release(held_item_++);
       }
       operations.store_gradients();
       shared_.queue.pop(item);
@@ -56,7 +55,7 @@ class BackwardConsumer {
   JAX_ATTN_DEVICE void sweep(Operations& operations) {
     typename Operations::EarlierRuns earlier;
     QueryPlace trailing = step<false>(operations, {});
-    if constexpr (Tiles::kCentresKeys) shared_.centred_pipeline.wait(held_item_);
+    if constexpr (Tiles::kCentresKeys) shared_.held_pipeline.wait(held_item_);
 #pragma unroll 1
     while (step_ != end_) {
 #pragma unroll 1
@@ -237,9 +236,7 @@ class BackwardConsumer {
   }
 
   JAX_ATTN_DEVICE void release_after_last_weight_gradient() {
-    const bool is_last = step_ + 1 == end_;
-    if constexpr (Tiles::kCentresKeys) shared_.held_pipeline.release_if(is_last, held_item_);
-    shared_.held_for_weights_pipeline.release_if(is_last, held_item_);
+    shared_.early_pipeline.release_if(step_ + 1 == end_, held_item_);
   }
 
   const BackwardParams<Tiles>& params_;

@@ -43,7 +43,7 @@ class BackwardOperations {
     int first_pair;
 
     JAX_ATTN_DEVICE static QueryPlace of(const Contents& contents) {
-      return {contents.step.place.first, contents.step.first_pair};
+      return {ptx::uniform(contents.step.place.first), ptx::uniform(contents.step.first_pair)};
     }
   };
 
@@ -164,20 +164,29 @@ class BackwardOperations {
   template <class Part>
   JAX_ATTN_DEVICE void add_query_gradient(Part& part, QueryPlace place) const {
     const auto& scratch = params_.scratch;
+    const int quad = warp::quad();
+    const int plane = scratch.plane_of(Part::first_channel(consumer_) + warp_first_row(), quad);
     const int pair =
         scratch.pairs.from(place.first) + Part::first_query(consumer_) / 2 + warp::lane_in_quad();
-    float4* const first = scratch.vector(
-        place.first_pair, Part::first_channel(consumer_) + warp_first_row(), warp::quad());
+    const auto add = [&](int origin, auto pairs_on) {
+      float4* const first = scratch.vector(plane + place.first_pair + origin, quad);
+#pragma unroll
+      for (int vector = 0; vector < Part::kVectors; ++vector) {
+        const uint32_t on = pairs_on(vector * Part::kVectorQueries / 2);
+        const float* const values = part.sums.values + 4 * vector;
+        ptx::reduce_add(first + uint64_t{on} * QueryGradientSector::kVectors,
+                        float4{values[0], values[1], values[2], values[3]});
+      }
+    };
     part.sums.pin();
     if (!Part::has_channels(consumer_)) return;
-#pragma unroll
-    for (int vector = 0; vector < Part::kVectors; ++vector) {
-      // The queries that a ragged tile lacks add their zeros to the first. A condition on each
-      // reduction would compile to a branch.
-      const uint32_t own = greater(pair + vector * Part::kVectorQueries / 2, 0);
-      const float* const values = part.sums.values + 4 * vector;
-      ptx::reduce_add(first + uint64_t{own} * QueryGradientSector::kVectors,
-                      float4{values[0], values[1], values[2], values[3]});
+    // The queries that a ragged tile lacks add their zeros to the first. To work out each address
+    // like that in every tile would cost up to 10%, and a condition on each reduction more. Only
+    // the general kernel has no registers for both ways.
+    if (place.first < 0 || Features::may_have(gpu::kBias)) [[unlikely]] {
+      add(0, [&](int on) { return greater(pair + on, 0); });
+    } else {
+      add(pair, [](int on) { return on; });
     }
   }
 

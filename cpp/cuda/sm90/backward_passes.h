@@ -183,8 +183,10 @@ __global__ void __launch_bounds__(kPassThreads)
     if (!tile.live || piece.pair < tile.absent(params.scratch.pairs)) continue;
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      sums[round][j] = ptx::load_global(params.scratch.vector(
-          first_pair + piece.pair, piece.first_channel, lane / 2 * 4 + 2 * j + lane % 2));
+      const int channel = lane / 2 * 4 + 2 * j + lane % 2;
+      const int plane = params.scratch.plane_of(piece.first_channel, channel);
+      sums[round][j] =
+          ptx::load_global(params.scratch.vector(plane + first_pair + piece.pair, channel));
     }
   }
 

@@ -54,13 +54,20 @@ class BackwardProducer {
 
   JAX_ATTN_DEVICE void load_held(const gpu::Plan& plan) {
     const uint32_t item = held_item_++;
-    const auto load = [&](auto& tile, auto& pipeline, const CUtensorMap& map) {
-      Tiles::kCentresKeys ? pipeline.acquire_after_loads(item) : pipeline.acquire(item);
-      tile.load(map, held_corner(plan), pipeline.publish_copies(item, sizeof tile));
-    };
-    load(shared_.held[shared_.held_pipeline.stage(item)], shared_.held_pipeline,
-         params_.held.for_scores);
-    load(shared_.held_for_weights, shared_.held_for_weights_pipeline, params_.held.for_weights);
+    const Corner source = held_corner(plan);
+    auto& for_scores = shared_.held[shared_.held_pipeline.stage(item)];
+    if constexpr (Tiles::kCentresKeys) {
+      shared_.early_pipeline.acquire_after_loads(item);
+    } else {
+      shared_.held_pipeline.acquire(item);
+      for_scores.load(params_.held.for_scores, source,
+                      shared_.held_pipeline.publish_copies(item, sizeof for_scores));
+      shared_.early_pipeline.acquire(item);
+    }
+    ptx::Mbarrier& barrier = shared_.early_pipeline.publish_copies(
+        item, sizeof shared_.held_for_weights + Tiles::kCentresKeys * sizeof for_scores);
+    if constexpr (Tiles::kCentresKeys) for_scores.load(params_.held.for_scores, source, barrier);
+    shared_.held_for_weights.load(params_.held.for_weights, source, barrier);
   }
 
   JAX_ATTN_DEVICE void load_streamed(const gpu::Plan& plan, int head, gpu::Step step) {

@@ -105,11 +105,14 @@ struct BackwardScratch {
   float* key_gradient;
   float* value_gradient;
 
-  // Of channel `first + quad`, where `first` is a multiple of 16 and `quad` is below 8.
-  JAX_ATTN_DEVICE float4* vector(int pair, uint32_t first, uint32_t quad) const {
+  // Where channel `first + quad` begins, for a multiple of 16 and a quad below 8.
+  JAX_ATTN_DEVICE int plane_of(uint32_t first, uint32_t quad) const {
     using Sector = QueryGradientSector;
-    const int plane = first / Sector::kChannels + quad / Sector::kVectors;
-    return &query_gradient[pair + plane * pairs.per_plane].vectors[quad % Sector::kVectors];
+    return (first / Sector::kChannels + quad / Sector::kVectors) * pairs.per_plane;
+  }
+
+  JAX_ATTN_DEVICE float4* vector(int sector, uint32_t quad) const {
+    return &query_gradient[sector].vectors[quad % QueryGradientSector::kVectors];
   }
 };
 

@@ -39,8 +39,9 @@ class WorkQueue {
       if (!plan.exists(Tiles::kSide)) continue;
       const gpu::Plan& stored = push(item, plan);
       ++item;
-      // A map leaves it no registers for the plan, and nor does the backward pass's scratch.
-      feed(kMayHaveMap<Tiles> || Tiles::kSide == Side::kKeys ? stored : plan);
+      // A map leaves it no registers for the plan, and nor do the widest tiles' many panels.
+      constexpr bool kIsWide = Tiles::kSide == Side::kKeys && Tiles::kHeadSize > 128;
+      feed(kMayHaveMap<Tiles> || kIsWide ? stored : plan);
     }
     close(item);
   }

@@ -71,7 +71,13 @@ def configure(
 def launches():
     """The kernels since `configure`, each with its number of blocks."""
     lines = library().launches().decode().splitlines()
-    return [(name, int(blocks)) for name, blocks in map(str.split, lines)]
+    return [(name, int(blocks)) for name, blocks, *_ in map(str.split, lines)]
+
+
+def instructions():
+    """How many each of those kernels has executed."""
+    lines = library().launches().decode().splitlines()
+    return {name: int(count) for name, _, count in map(str.split, lines)}
 
 
 def counts():

@@ -78,6 +78,9 @@ int hipModuleLaunchKernel(const Kernel* kernel, unsigned blocks_x, unsigned bloc
     device.allocations.push_back(arguments);
     run_grid(*kernel, {blocks_x, blocks_y, blocks_z}, threads_x, extra[1]);
     device.allocations.pop_back();
+    const Counts& counts = device.counts;
+    const int64_t all = counts.matrix + counts.vector + counts.scalar + counts.lds + counts.memory;
+    device.launches.insert(device.launches.size() - 1, " " + std::to_string(all));
   });
 }
 
