@@ -122,7 +122,9 @@ def test_64_bit_ids_with_symbolic_sizes():
     with jax.enable_x64(True):
         types = jax.export.symbolic_args_specs((X, WIDE_IDS), "batch, tokens, ...")
         export = jax.export.export(
-            jax.jit(step_with_ids), disabled_checks=jax_attn.EXPORT_DISABLED_CHECKS
+            jax.jit(step_with_ids),
+            platforms=["cpu"],
+            disabled_checks=jax_attn.EXPORT_DISABLED_CHECKS,
         )
         assert_close(export(*types).call(X, WIDE_IDS), want, "float32")
 

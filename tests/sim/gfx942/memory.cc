@@ -49,14 +49,30 @@ void transfer(Wave& wave, const Operand& data, Access access, Locate locate) {
 
 // A load is `data, address, base` and a store `address, data, base`. With a scalar base, the
 // address is a 32-bit offset. A flat access has no base, and here never goes to LDS or scratch.
-void access_global(Wave& wave, const Instruction& own, Access access) {
-  const Operand& data = own.operands[access == Access::kStore];
+auto global_addresses(Wave& wave, const Instruction& own, Access access) {
   const Operand& address = own.operands[access == Access::kLoad];
   const u64 base = (own.operands.size() > 2 ? wave.scalar<u64>(own.operands[2]) : 0) + own.offset;
-  transfer(wave, data, access, [&](int lane) {
+  return [&wave, &address, base](int lane) {
     const u64 high = address.count == 2 ? wave.vector(address, 1)[lane] : 0;
-    return Span{base + (high << 32 | wave.vector(address)[lane]), data.count};
-  });
+    return base + (high << 32 | wave.vector(address)[lane]);
+  };
+}
+
+void access_global(Wave& wave, const Instruction& own, Access access) {
+  const Operand& data = own.operands[access == Access::kStore];
+  const auto address_of = global_addresses(wave, own, access);
+  transfer(wave, data, access, [&](int lane) { return Span{address_of(lane), data.count}; });
+}
+
+// Its whole word must be in bounds.
+void load_global_byte(Wave& wave, const Instruction& own) {
+  const auto address_of = global_addresses(wave, own, Access::kLoad);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (!wave.is_active(lane)) continue;
+    const u64 address = address_of(lane), byte = address % sizeof(u32);
+    wave.vector(own.operands[0])[lane] =
+        *checked(address - byte, 1, Access::kLoad) >> 8 * byte & 0xff;
+  }
 }
 
 // The last three operands: each lane's offset, the descriptor and the wave's offset.
@@ -109,6 +125,7 @@ void add_memory_opcodes(Opcodes& table) {
     add("flat", width, access_global);
     add("buffer", width, access_buffer);
   }
+  table["global_load_ubyte"] = {Unit::kMemory, 1, load_global_byte};
   for (const std::string width : {"", "x2", "x4", "x8", "x16"}) {
     table["s_load_dword" + width] = {Unit::kScalarMemory, 1, load_scalars};
   }
