@@ -126,7 +126,7 @@ def _batch(_: Any, arrays: Sequence[Array], axes: Sequence[Any], *, body: _Body)
         for x, axis in zip(chunks, chunk_axes, strict=True)
     ]
     in_axes = [None if axis is None else 0 for axis in chunk_axes], shared_axes
-    stacked, sums = chunk_loop(jax.vmap(body, in_axes), chunks, shared)
+    stacked, sums = chunk_loop(jax.vmap(body.__call__, in_axes), chunks, shared)
     return stacked + sums, [1] * len(stacked) + [0] * len(sums)
 
 

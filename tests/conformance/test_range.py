@@ -97,6 +97,7 @@ def spread_out(shape, seed):
     return normal(seed, shape, "float32") + 2 + np.random.default_rng(seed).random(shape[-1])
 
 
+@pytest.mark.truncates_sums
 @pytest.mark.parametrize(("batch", "queries"), [(1, 40), (3, 1)])
 def test_long_sum_of_values_does_not_drift(backend, batch, queries):
     case = Case.draw(batch, queries, LONG, 1, dtype="float16", reproducible=queries > 1)
@@ -108,6 +109,7 @@ def test_long_sum_of_values_does_not_drift(backend, batch, queries):
     assert abs(drift(out, want)) < MOST_DRIFT
 
 
+@pytest.mark.truncates_sums
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_long_sum_over_queries_does_not_drift(backend, reproducible):
     case = Case.draw(1, LONG // 3, 40, 3, 1, dtype="float16", reproducible=reproducible)

@@ -19,7 +19,13 @@ BLACKWELL = (100, 103)
 @functools.cache
 def library():
     loaded = ctypes.CDLL(str(build.simulator()))
-    loaded.configure.argtypes = [ctypes.c_uint32, ctypes.c_bool, ctypes.c_int, ctypes.c_int]
+    loaded.configure.argtypes = [
+        ctypes.c_uint32,
+        ctypes.c_bool,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_bool,
+    ]
     loaded.run_faulty_kernel.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 3]
     loaded.run_faulty_kernel.restype = ctypes.c_char_p
     for function in (loaded.run_faulty_cluster, loaded.run_faulty_tensor_memory):
@@ -45,8 +51,10 @@ class _SimulatedCuda(_backends.CudaBackend):
         return {self._compute_capability}
 
 
-def configure(seed=0, *, copies_land_late=True, multiprocessors=3, compute_capability=90):
-    library().configure(seed, copies_land_late, multiprocessors, compute_capability)
+def configure(
+    seed=0, *, copies_land_late=True, multiprocessors=3, compute_capability=90, truncates_sums=False
+):
+    library().configure(seed, copies_land_late, multiprocessors, compute_capability, truncates_sums)
 
 
 def launches_of(call):
@@ -57,6 +65,7 @@ def launches_of(call):
 
 @contextlib.contextmanager
 def simulated_gpu_for(test, **settings):
+    settings["truncates_sums"] = bool(test.get_closest_marker("truncates_sums"))
     with (
         judged_run(test, lambda: library().launches()) as seed,
         simulated_gpu(seed, copies_land_late=seed % 2 == 0, **settings),

@@ -36,9 +36,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_adaln_swiglu, handle<cuda_adaln_swiglu>,
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_exp2_probe, handle<cuda_exp2_probe>, bind_call());
 
 extern "C" void configure(uint32_t seed, bool copies_land_late, int multiprocessors,
-                          int compute_capability) {
+                          int compute_capability, bool truncates_sums) {
   const std::lock_guard lock(sim::device.mutex);
-  sim::device.settings = {seed, copies_land_late, multiprocessors, compute_capability};
+  sim::device.settings = {seed, copies_land_late, multiprocessors, compute_capability,
+                          truncates_sums};
   sim::device.launches = 0;
 }
 

@@ -14,6 +14,7 @@ struct Settings {
   bool copies_land_late = true;  // as late as the program allows; otherwise at a random moment
   int multiprocessors = 3;
   int compute_capability = 90;
+  bool truncates_sums = false;  // see truncation.h
   int l2_bytes = 1 << 20;  // so small that small inputs have several sections in their schedule
 };
 

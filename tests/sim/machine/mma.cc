@@ -61,7 +61,7 @@ void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   std::copy_n(a, 4, own);
   own[4] = b0, own[5] = b1;
   converge("mma.sync", [&] { multiply<Element>(slots); });
-  for (int i = 0; i < 4; ++i) d[i] = add_toward_zero(d[i], std::bit_cast<float>(own[i]));
+  for (int i = 0; i < 4; ++i) d[i] = sim::accumulate(d[i], std::bit_cast<float>(own[i]));
 }
 
 template void mma<BFloat16>(float (&)[4], const uint32_t (&)[4], uint32_t, uint32_t);

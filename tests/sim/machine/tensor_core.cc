@@ -213,7 +213,7 @@ void multiply(const Operation& operation, const TensorMma& mma, const Instructio
       for (int i = 0; i < kAtOnce; ++i) {
         Run& total =
             *reinterpret_cast<Run*>(&operation.memory.words[lane + i][mma.result + column]);
-        total = mma.accumulates ? add_toward_zero<Floats>(total, sums[i]) : sums[i];
+        total = mma.accumulates ? sim::accumulate<Floats>(total, sums[i]) : sums[i];
       }
     }
   }

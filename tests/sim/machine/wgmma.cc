@@ -175,7 +175,7 @@ void multiply_as(const Product& product) {
     } else {
       Column sum{};
       for (int term = 0; term < kDepth<Element>; ++term) sum += a[term] * b.at(column, term);
-      total = instruction.accumulate ? add_toward_zero(total, sum) : sum;
+      total = instruction.accumulate ? sim::accumulate(total, sum) : sum;
     }
   }
 }
