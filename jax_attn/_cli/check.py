@@ -45,6 +45,7 @@ _OF_FEWER_FEATURES = (
     Workload("window, multi-query", 1, 700, 4, 1, 96, window=(130, 20)),
     Workload("mask", 2, 600, 2, 2, 64, sequences=(90, 510), packed_as="mask"),
     Workload("segments", 2, 600, 2, 2, 128, sequences=(90, 510), packed_as="segments"),
+    Workload("many segments", 1, 8400, 1, 1, 64, sequences=(70, 130) * 42, packed_as="segments"),
     Workload("split keys", 1, 1100, 1, 1, 128),
 )
 _ROUNDINGS = tuple(

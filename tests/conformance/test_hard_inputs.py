@@ -110,6 +110,17 @@ def test_extreme_logits(backend, kind, head_size, dtype):
     assert_right(with_logit_offsets(case, LOGIT_OFFSETS[kind]))
 
 
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize("place", [0, -1])
+def test_dominant_key_among_large_logits_gives_exactly_its_value(backend, place, queries):
+    """An error of one unit there is a large one in the gradient of the keys."""
+    offsets = np.full(300, 9e4)
+    offsets[place] = 1e5
+    case = with_logit_offsets(Case.draw(1, queries, 300, 1), offsets, 1024)
+    out, _ = case.run_forward()
+    np.testing.assert_array_equal(out, np.broadcast_to(case.value[:, [place]], out.shape))
+
+
 @pytest.mark.parametrize("size", [1e6, -1e6])
 def test_logits_of_a_million_stay_finite(backend, size):
     for dtype in backend.dtypes:

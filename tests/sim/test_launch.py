@@ -138,13 +138,13 @@ def test_launch_plans_within_a_smaller_workspace(monkeypatch):
 
 
 def test_too_small_a_workspace_is_an_error(monkeypatch):
-    shrink_backward_workspace(monkeypatch, 1000)
+    shrink_backward_workspace(monkeypatch, 8000)
     with simulated_gpu(), pytest.raises(XLA_ERROR, match=r"the workspace is \d+ bytes too small"):
         Case.draw().run()
 
 
 def test_portable_launch_without_room_for_sums_takes_two_kernels(monkeypatch):
-    shrink_backward_workspace(monkeypatch, 1000)
+    shrink_backward_workspace(monkeypatch, 8000)
     with simulated_gpu(compute_capability=86):
         assert_right(Case.draw())
 

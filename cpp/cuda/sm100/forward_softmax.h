@@ -7,6 +7,7 @@
 #include "cuda/sm100/forward_block.h"
 #include "cuda/sm100/visible.h"
 #include "cuda/warp/exp2.h"
+#include "cuda/warp/online_softmax.h"
 
 namespace jax_attn::sm100 {
 
@@ -56,6 +57,8 @@ class ForwardSoftmax {
       const float correction = follow(largest * factor);
       if (index > 0) send({correction, 0.0f});
       sum_ = ptx::fma(sum_, correction, exponentiate(scores, factor));
+      if (!Tiles::kInFloat8 && correction != 1.0f)
+        sum_ += warp::rounding_of_top_weight<Element>(largest, factor, reference_);
     }
   }
 

@@ -13,6 +13,20 @@
 
 namespace jax_attn::warp {
 
+// What rounding adds to the weight of the score that is a row's reference. That weight is 1 only as
+// nearly as a float holds the logit, which is 0.5% at 10^5. So the row's sum counts it as rounded,
+// and a row with one dominant key gives exactly that key's value. The backward pass depends on
+// that, and the log-sum-exp moves by less than its own rounding.
+template <class Element>
+JAX_ATTN_DEVICE float rounding_of_top_weight(float score, float factor, float reference) {
+  if constexpr (sizeof(Element) == 2) {
+    const float weight = ptx::exp2(ptx::fma(score, factor, -reference));
+    return ptx::widen<Element>(ptx::pack<Element>(weight, 0.0f), 0) - weight;
+  } else {
+    return 0.0f;
+  }
+}
+
 // One fused multiply-add scales a score and subtracts the reference. Under a bias of -1e9 or the
 // lowest float the scaled reference is too coarse for that, or overflows. So if `kMayBeFar`, rows
 // with such a reference raise it at every tile, and subtract it first.
@@ -30,13 +44,18 @@ class OnlineSoftmax {
   JAX_ATTN_DEVICE void start_at(const Scores& scores) {
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      reference_[row] = ptx::max(kInitialMaximum, largest(scores, row));
+      const float top = quad_maximum(scores.largest_in_row(row));
+      reference_[row] = ptx::max(kInitialMaximum, as_reference(top));
+      sum_[row] = share_of_rounding(top, row);
     }
   }
 
   JAX_ATTN_DEVICE void absorb_first(const Scores& scores, Weights& weights) {
     start_at(scores);
-    exponentiate<kMayBeFar>(scores, weights, sum_);
+    float tile_sum[kThreadRows];
+    exponentiate<kMayBeFar>(scores, weights, tile_sum);
+#pragma unroll
+    for (int row = 0; row < kThreadRows; ++row) sum_[row] += tile_sum[row];
   }
 
   // `out` holds the earlier weights times their values, and follows the reference.
@@ -93,8 +112,14 @@ class OnlineSoftmax {
     return kMayBeFar && fabsf(as_logit(reference_[row])) > kFar;
   }
 
-  JAX_ATTN_DEVICE float largest(const Scores& scores, int row) const {
-    return quad_maximum(scores.largest_in_row(row)) * (kMayBeFar ? 1.0f : factor_);
+  JAX_ATTN_DEVICE float as_reference(float score) const {
+    return kMayBeFar ? score : score * factor_;
+  }
+
+  // For each thread of the quad. A far reference is subtracted first, which leaves exactly 1.
+  JAX_ATTN_DEVICE float share_of_rounding(float top, int row) const {
+    if constexpr (kMayBeFar) return 0.0f;
+    return rounding_of_top_weight<Element>(top, factor_, reference_[row]) / kQuadLanes;
   }
 
   template <bool kSubtractFirst>
@@ -117,12 +142,14 @@ class OnlineSoftmax {
     float corrections[kThreadRows];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const float candidate = ptx::max(reference_[row], largest(scores, row));
+      const float top = quad_maximum(scores.largest_in_row(row));
+      const float candidate = ptx::max(reference_[row], as_reference(top));
       const float raised =
           quad_maximum(tile_sum[row]) > kLargestSum || is_far(row) ? candidate : reference_[row];
       corrections[row] = ptx::exp2(as_logit(reference_[row] - raised));
+      const bool rises = raised != reference_[row];
       reference_[row] = raised;
-      sum_[row] *= corrections[row];
+      sum_[row] = sum_[row] * corrections[row] + (rises ? share_of_rounding(top, row) : 0.0f);
     }
     out.scale_rows(corrections);
   }

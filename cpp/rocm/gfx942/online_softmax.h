@@ -23,7 +23,7 @@ class OnlineSoftmax {
                               Operand (&weights)[kFragments]) {
     float tile_sum = exponentiate<kRounding>(scores, factor, weights);
     if (Lanes::any(tile_sum > kLargestSum)) [[unlikely]] {
-      raise_reference(scores, factor, tile_sum);
+      raise_reference<kRounding>(scores, factor, tile_sum);
       tile_sum = exponentiate<kRounding>(scores, factor, weights);
     }
     sum_ += tile_sum;
@@ -76,20 +76,27 @@ class OnlineSoftmax {
   }
 
   // Only the rows that need it change their reference.
-  template <int kFragments>
+  template <Rounding kRounding, int kFragments>
   JAX_ATTN_DEVICE void raise_reference(const Accumulator (&scores)[kFragments], float factor,
                                        float tile_sum) {
     const Lane lane = Lane::afresh();
-    float largest = reference_;
+    float top = -kInfinity;
 #pragma unroll
-    for (int i = 0; i < kFragments * kLaneElements; ++i) {
-      largest = isa::max(largest, scores[i / kLaneElements][i % kLaneElements] * factor);
-    }
-    largest = lane.row_maximum(largest);
-    const float raised = lane.row_maximum(tile_sum) > kLargestSum ? largest : reference_;
+    for (int i = 0; i < kFragments * kLaneElements; ++i)
+      top = isa::max(top, scores[i / kLaneElements][i % kLaneElements]);
+    top = lane.row_maximum(top);
+    const bool rises = lane.row_maximum(tile_sum) > kLargestSum && top * factor > reference_;
+    const float raised = rises ? top * factor : reference_;
     const float correction = isa::exp2(reference_ - raised);
     reference_ = raised;
     sum_ *= correction;
+    if (kRounding != Rounding::kTowardZero && rises && lane.quarter == 0) {
+      // The top weight is 1 only as nearly as a float holds its logit. It counts as rounded, so
+      // that a row with one dominant key gives exactly that key's value.
+      const float weight = isa::exp2(isa::fma(top, factor, -raised));
+      const Operand rounded = to_operand<Element, NaNs::kMayBeLost>(Accumulator{weight}, kRounding);
+      sum_ += widen<Element>(rounded.x, 0) - weight;
+    }
     out.scale(correction);
   }
 
