@@ -39,23 +39,34 @@ def report_of(source, folder, architecture="90a"):
         return report
     command = [toolchain.nvcc(), "-std=c++20", "-O3", "-Xptxas=-v"]
     command += [f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["--Werror=all-warnings", f"-I{toolchain.ROOT / 'cpp'}", "-cubin", source]
+    command += ["--Werror=all-warnings", f"-I{toolchain.ROOT / 'cpp'}", "-cubin", "--keep", source]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     assert "Used" in result.stderr
     return result.stderr
 
 
-def faults_in(report, allowed_bytes=lambda _: 0):
+def local_arrays_in(folder):
+    """The bytes of each kernel's stack frame that are meant to be there; see warp::LocalArray."""
+    kernels = "".join(path.read_text() for path in folder.glob("*.ptx")).split(".entry ")[1:]
+    depots = ((re.match(r"\w+", x)[0], re.search(r"__local_depot\d+\[(\d+)", x)) for x in kernels)
+    return {name: int(depot[1]) for name, depot in depots if depot}
+
+
+def faults_in(report, allowed_bytes=lambda _: 0, local_arrays=None):
     """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg.
 
-    The stack frame is no measure of spills: it also has what warp::LocalArray puts there.
+    Without `local_arrays` a spill is the bytes that are stored, which are no fewer than its room.
     """
-    frames = re.findall(r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill", report)
+    frames = re.findall(
+        r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill", report
+    )
     assert frames
-    spills = [
-        f"{size} bytes spill in {name}" for name, size in frames if int(size) > allowed_bytes(name)
-    ]
+    sizes = {
+        name: min(int(stored), int(frame) - (local_arrays or {}).get(name, 0))
+        for name, frame, stored in frames
+    }
+    spills = [f"{x} bytes spill in {name}" for name, x in sizes.items() if x > allowed_bytes(name)]
     return spills + re.findall(r"\(C75\d\d\).*", report)
 
 
@@ -76,7 +87,8 @@ def test_no_spill_on_sm120(source, tmp_path):
 def test_portable_kernels_spill_no_tile(source, tmp_path):
     """A tile is 128 bytes a thread. Split arithmetic has twice the operands."""
     report = report_of(source, tmp_path, "80")
-    assert faults_in(report, lambda name: 256 if SPLIT_ARITHMETIC in name else 120) == []
+    arrays = local_arrays_in(tmp_path)
+    assert faults_in(report, lambda name: 256 if SPLIT_ARITHMETIC in name else 120, arrays) == []
 
 
 FAULTY_KERNEL = """

@@ -56,9 +56,10 @@ class ForwardSoftmax {
       const float largest = load(scores, plan, step, hides);
       const float correction = follow(largest * factor);
       if (index > 0) send({correction, 0.0f});
-      sum_ = ptx::fma(sum_, correction, exponentiate(scores, factor));
+      sum_ *= correction;
       if (!Tiles::kInFloat8 && correction != 1.0f)
         sum_ += warp::rounding_of_top_weight<Element>(largest, factor, reference_);
+      sum_ += exponentiate(scores, factor);
     }
   }
 
