@@ -5,8 +5,9 @@ array of the keys' size for every chunk. Here the loop is a primitive, and its d
 loops again: the transpose of sharing an input between chunks is a sum over them, and the reverse.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
@@ -17,7 +18,8 @@ _primitive = Primitive("jax_attn_chunk_loop")
 _primitive.multiple_results = True
 
 
-class _Body(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Body:
     """So many of its first inputs are a chunk's own, and so are so many of its first outputs."""
 
     jaxpr: ClosedJaxpr

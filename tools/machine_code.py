@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 _INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)\s*([^;]*);")
 _PREDICATE = re.compile(r"!?U?P[T\d]")
-_UNIFORM = re.compile(r"(desc\[)?\bUR(\d+)(\.64)?")
+# Descriptors have two words, but for that of a tensor-core instruction, `idesc`.
+_UNIFORM = re.compile(r"((?<!i)desc\[)?\bUR(\d+)(\.64)?")
 
 # These may have a uniform register for their first operand, and only read it.
 _WITHOUT_RESULT = re.compile(r"U[IF]SETP|UR2UP|BRX|JMX|CALL|RET|NANOSLEEP|WARPSYNC|BAR")

@@ -39,6 +39,7 @@ LOAD_DESCRIPTOR = ("LDCU.64", "UR4, c[0x0][0x358]")
         (("LDGSTS.E.BYPASS.128", "[R7+UR0], desc[UR4][R2.64]"), ["reads UR0"]),
         (("LDG.E", "R0, desc[UR5][R2.64]"), ["odd UR5", "reads UR6"]),
         (("UISETP.NE.AND", "UP0, UPT, UR9, URZ, UPT"), ["reads UR9"]),
+        (("UTCHMMA", "gdesc[UR4], gdesc[UR4], tmem[UR4], idesc[UR5], UPT"), []),
         (("R2UR", "P0, UR9, R2"), []),
     ],
 )
