@@ -21,8 +21,8 @@
 namespace jax_attn {
 
 struct RowSums {
-  float d_scores;
-  CapSums cap;
+  float d_scores = 0.0f;
+  CapSums cap = {};
 };
 
 // One query of one head, in the backward pass.
@@ -41,7 +41,7 @@ class CentredRow {
   // the log-sum-exp has a cotangent or a sink takes weight.
   JAX_ATTN_INLINE void start_sums(RowStatistics statistics) const {
     if (!centring()) return;
-    RowSums sums{};
+    RowSums sums;
     if (!problem_.is_part && !statistics.is_empty()) {
       if (buffers_.d_lse) sums.d_scores -= buffers_.d_lse[row_] * buffers_.gain(sequence_.batch);
       if (problem_.sinks) sums.d_scores -= sink_weight() * statistics.delta;

@@ -287,7 +287,7 @@ class BackwardBlock {
   const float gain_;
   const int first_channel_;
   warp::PerRow row_statistics_[kFragments][kStatistics];  // unused if it holds keys
-  warp::HeldRowSums<Features> row_sums_[kFragments]{};    // likewise
+  warp::HeldRowSums<Features> row_sums_[kFragments];      // likewise
   HeldGradient d_held_[kFragments];
   ValueGradient d_value_[kFragments];  // unused unless it holds keys
 };

@@ -324,7 +324,7 @@ class BackwardOperations {
   const float gain_;
   Interval unmasked_;  // columns
   OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;
-  OnlyIf<!kHoldsKeys, warp::HeldRowSums<Features>> row_sums_{};
+  OnlyIf<!kHoldsKeys, warp::HeldRowSums<Features>> row_sums_;
   warp::RowPair<uint32_t> key_words_{};
   Accumulator<Shape::kChannels> d_held_;
   OnlyIf<kHoldsKeys, Accumulator<Shape::kValueChannels>> d_value_;

@@ -43,7 +43,7 @@ JAX_ATTN_DEVICE void add_row_totals(float* row_sums, int first_query, const floa
     ptx::reduce_add(row_sums + query, row == 0 ? totals[0] : totals[2]);
 }
 
-// Where queries are rows, a thread keeps the sums of its own columns until the end. Start it as {}.
+// Where queries are rows, a thread keeps the sums of its own columns until the end.
 template <class Features>
 class HeldRowSums {
  public:
