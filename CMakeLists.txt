@@ -27,7 +27,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_library(core INTERFACE)
 target_include_directories(core INTERFACE "${PROJECT_SOURCE_DIR}/cpp")
-target_compile_options(core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+target_compile_options(core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-Wno-missing-field-initializers>")
 
 add_library(ffi STATIC cpp/ffi/call.cc cpp/ffi/swiglu_call.cc)
 target_link_libraries(ffi PUBLIC core)
@@ -39,6 +39,15 @@ function(add_extension name)
   target_link_libraries(${name} PRIVATE ffi)
   install(TARGETS ${name} LIBRARY DESTINATION jax_attn)
 endfunction()
+
+# The GPU launchers are plain C++. Every build has them, so that it can plan for any device.
+file(GLOB cuda_launchers CONFIGURE_DEPENDS cpp/cuda/host/launchers/*.cc)
+add_library(launchers STATIC ${cuda_launchers} cpp/cuda/host/context.cc cpp/cuda/host/device.cc
+            cpp/cuda/host/plan.cc cpp/rocm/plan.cc cpp/rocm/gfx942/launch.cc)
+target_link_libraries(launchers PUBLIC core)
+
+add_extension(_plan cpp/ffi/plan_module.cc cpp/ffi/described_call.cc)
+target_link_libraries(_plan PRIVATE launchers)
 
 include(cpp/cpu/cpu.cmake)
 if(platform MATCHES "^(cuda|all)$")

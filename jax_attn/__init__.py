@@ -6,15 +6,15 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_attn import flax as flax  # not in __all__, where it would shadow Flax itself
-from jax_attn._attention import attention_with_lse, dot_product_attention
-from jax_attn._merge import merge_attention
+from jax_attn._api.attention import attention_with_lse, dot_product_attention
+from jax_attn._api.merge import merge_attention
+from jax_attn._api.paged import paged_attention
+from jax_attn._api.settings import EXPORT_DISABLED_CHECKS, checkpoint_policy
+from jax_attn._api.varlen import varlen_attention
 from jax_attn._mlp import adaln_swiglu, quantize_weight
-from jax_attn._paged import paged_attention
 from jax_attn._ring import ring_attention, zigzag_order
-from jax_attn._settings import EXPORT_DISABLED_CHECKS, checkpoint_policy
-from jax_attn._varlen import varlen_attention
+from jax_attn._version import __version__ as __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "EXPORT_DISABLED_CHECKS",
     "adaln_swiglu",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,33 +10,23 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn import _arguments, _quantize, _reference
-from jax_attn._attention import Implementation, SegmentIds, Window, dot_product_attention
-from jax_attn._conversions import as_array
-from jax_attn._operands import Arrays
-from jax_attn._options import Rounding
-from jax_attn._quantize import Quantize
+from jax_attn._api import arguments
+from jax_attn._api.attention import dot_product_attention
 from jax_attn._sharding import explicit
+from jax_attn._spec import reference
+from jax_attn._spec.conversions import as_array, static_flag
+from jax_attn._spec.keywords import defaults_of, with_keywords
+from jax_attn._spec.operands import Arrays
+from jax_attn._spec.options import LayerKeywords, checked_quantize, checked_rounding
 
 __all__ = ["attention_fn"]
 
 
+@with_keywords
 def attention_fn(
     *,
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    implementation: Implementation = None,
-    segment_ids: SegmentIds = None,
     query_offset: ArrayLike | None = None,
-    logits_soft_cap: float | None = None,
-    sinks: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    quantize: Quantize = None,
-    rounding: Rounding = "rtne",
-    reproducible: bool = False,
+    **keywords: Unpack[LayerKeywords],
 ) -> Callable[..., Array]:
     """The `attention_fn` for `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
 
@@ -45,23 +35,10 @@ def attention_fn(
     precision goes before this one. While a layer decodes, its query stands at the last key that its
     mask shows, unless `query_offset` is given.
     """
-    _arguments.check_rounding(rounding)
-    options = {
-        "scale": scale,
-        "is_causal": _arguments.static_flag(is_causal, "is_causal"),
-        "query_seq_lengths": query_seq_lengths,
-        "key_value_seq_lengths": key_value_seq_lengths,
-        "local_window_size": local_window_size,
-        "implementation": implementation,
-        "segment_ids": segment_ids,
-        "query_offset": query_offset,
-        "logits_soft_cap": logits_soft_cap,
-        "sinks": sinks,
-        "precision": precision,
-        "quantize": _quantize.checked(quantize),
-        "rounding": rounding,
-        "reproducible": reproducible,
-    }
+    options = defaults_of(LayerKeywords) | dict(keywords) | {"query_offset": query_offset}
+    checked_rounding(options["rounding"])
+    checked_quantize(options["quantize"])
+    options["is_causal"] = static_flag(options["is_causal"], "is_causal")
     return functools.partial(_attend, options)
 
 
@@ -99,7 +76,7 @@ def _attend(
     if mask is not None:
         arrays["mask"] = as_array(mask, "mask").astype(jnp.bool_)
     from_layer = {
-        "is_causal": _arguments.static_flag(is_causal, "is_causal") or options["is_causal"],
+        "is_causal": static_flag(is_causal, "is_causal") or options["is_causal"],
         "precision": options["precision"] if precision is None else precision,
         "dropout_rate": 0.0 if deterministic else dropout_rate,
         "broadcast_dropout": broadcast_dropout,
@@ -165,11 +142,12 @@ def _position_of_first_query(arrays: Arrays) -> int | Array:
 
 def _weights(call: dict[str, Any]) -> Array:
     """(B, N, T, S), before dropout. No kernel ever holds them, so they come from plain JAX."""
-    operands, options = _arguments.normalise(**call | {"dropout_rate": 0.0})
+    without_dropout: dict[str, Any] = call | {"dropout_rate": 0.0}
+    operands, options = arguments.normalise(**without_dropout)
     query, key = operands["query"], operands["key"]
     shape = (query.shape[0], query.shape[2], query.shape[1], key.shape[1])
     weights = explicit.left_to_xla(
-        lambda given: {"bias": _reference.weights_and_lse(given, options)[0].astype(query.dtype)},
+        lambda given: {"bias": reference.weights_and_lse(given, options)[0].astype(query.dtype)},
         operands,
         {"bias": jax.ShapeDtypeStruct(shape, query.dtype)},  # whose axes they have
     )["bias"]

@@ -1,4 +1,3 @@
-import collections
 import os
 import re
 
@@ -12,34 +11,61 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jax_attn import _backends
+from tests import sampling
+from tools import build_platform
+
+# Unoptimised, XLA compiles for the CPU twice as fast, and most programs here run once.
+if build_platform.local_platform() == "cpu":
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 jax.config.update("jax_num_cpu_devices", 4)
 # Under pytest's deep stack, giving every operation its traceback slows lowering.
 jax.config.update("jax_traceback_in_locations_limit", 0)
 pytest.register_assert_rewrite("tests.cases")
 
-# These get every so-many-th case of each test. Two have run on hardware, and sm103 differs from
-# sm100 in a few instructions.
-CONFORMANCE_STRIDES = {"simulated-sm80": 8, "simulated-sm90": 4, "simulated-sm103": 4}
+# The share of each test's cases that a back end without hardware gets: by default, and with
+# --thorough. Two have run on hardware, and sm103 differs from sm100 in a few instructions.
+SHARES = {
+    "simulated-sm80": (1 / 32, 1 / 8),
+    "simulated-sm90": (1 / 16, 1 / 4),
+    "simulated-sm100": (1 / 16, 1),
+    "simulated-sm103": (1 / 32, 1 / 4),
+    "simulated-sm120": (1 / 8, 1),
+    "simulated-gfx942": (1 / 16, 1),
+}
 BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--thorough", action="store_true", help="run a larger sample, as CI does")
+    parser.addoption("--full", action="store_true", help="run every test")
+
+
+def pytest_report_header():
+    return f"sample: SAMPLE_SEED={sampling.seed()}"
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    cases = collections.Counter()
-    for item in items:
-        for backend, stride in CONFORMANCE_STRIDES.items():
-            if item.path.parent.name == "conformance" and backend in item.name:
-                if cases[backend, item.originalname] % stride != 0:
-                    item.add_marker(pytest.mark.full)
-                cases[backend, item.originalname] += 1
+    is_thorough = config.getoption("--thorough")
+
+    def share_of(item):
+        if item.get_closest_marker("full") or (
+            item.get_closest_marker("thorough") and not is_thorough
+        ):
+            return "", 0
+        backend = BACK_END.search(item.nodeid)
+        name = backend and backend[0]
+        is_sampled = name in SHARES and (item.path.parent.name == "conformance" or not is_thorough)
+        share = SHARES[name][is_thorough] if is_sampled else 1
+        return f"{item.path.name} {item.originalname} {name}", share
+
     if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+        left_out = sampling.left_out(items, share_of)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     _put_back_ends_side_by_side(items)
 
 

@@ -12,5 +12,5 @@ IS_SM120 = _CAPABILITY == "12.0"
 
 def pretend_gpu(monkeypatch, compute_capability, built=("80", "90")):
     cuda = _backends.BACKENDS["cuda"]
-    monkeypatch.setattr(cuda, "local_compute_capabilities", lambda: {compute_capability})
-    monkeypatch.setattr(cuda, "built_architectures", lambda: list(built))
+    monkeypatch.setattr(cuda, "local_gpus", lambda: {(compute_capability, 132)})
+    monkeypatch.setattr(cuda, "built_architectures", lambda: " ".join(built))

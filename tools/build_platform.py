@@ -114,7 +114,7 @@ class Provider:
     def dynamic_metadata(
         self, settings: Mapping[str, Any], project: Mapping[str, Any]
     ) -> dict[str, str]:
-        source = (ROOT / "jax_attn" / "__init__.py").read_text()
+        source = (ROOT / "jax_attn" / "_version.py").read_text()
         (version,) = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
         return {"version": version + LOCAL_VERSIONS[platform()] * self.is_for_one_platform}
 

@@ -34,8 +34,8 @@ struct BiasGradient {
   Broadcast shape;
 };
 
-// Over a row's keys, where a soft cap multiplies dS by the slope 1 - tanh^2.
-struct alignas(8) CapSums {
+// Sums over a row's keys, where a nonlinear score mod (score_hook.h) multiplies dS by its slope.
+struct alignas(8) SlopeSums {
   float lost;   // what that took from dS
   float slope;  // the slope's mean, by the row's weights
 };
@@ -45,7 +45,7 @@ struct Centring {
   static constexpr int32_t kNone = -1;
 
   float* row_sums;           // of the log-sum-exp's shape
-  CapSums* cap_sums;         // likewise, with a soft cap only
+  SlopeSums* slope_sums;     // likewise, with a nonlinear score mod only
   void* centres;             // (batch, count, key heads, head size) elements
   int32_t* centre_of_query;  // (batch, key heads, queries): an index below `count`, or kNone
   int count;

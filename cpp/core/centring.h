@@ -22,7 +22,7 @@ namespace jax_attn {
 
 struct RowSums {
   float d_scores = 0.0f;
-  CapSums cap = {};
+  SlopeSums slopes = {};
 };
 
 // One query of one head, in the backward pass.
@@ -51,8 +51,8 @@ class CentredRow {
 
   // Where the main loop has added to the sums in memory: the factor of the centre to subtract.
   JAX_ATTN_INLINE float excess() const {
-    return excess_of(
-        {centring().row_sums[row_], centring().cap_sums ? centring().cap_sums[row_] : CapSums{}});
+    return excess_of({centring().row_sums[row_],
+                      centring().slope_sums ? centring().slope_sums[row_] : SlopeSums{}});
   }
 
   // The same for a kernel that has kept them in registers.
@@ -76,14 +76,14 @@ class CentredRow {
 
   JAX_ATTN_INLINE void store(RowSums sums) const {
     centring().row_sums[row_] = sums.d_scores;
-    if (centring().cap_sums) centring().cap_sums[row_] = sums.cap;
+    if (centring().slope_sums) centring().slope_sums[row_] = sums.slopes;
   }
 
   // Of a part, the whole sum is taken out, so that what is rounded is small. The caller puts it
   // back, and corrects the total of all parts.
   JAX_ATTN_INLINE float excess_of(RowSums sums) const {
     if (problem_.is_part || centring().is_taken_from_keys) return sums.d_scores;
-    if (centring().cap_sums) return sums.cap.slope * (sums.d_scores + sums.cap.lost);
+    if (centring().slope_sums) return sums.slopes.slope * (sums.d_scores + sums.slopes.lost);
     return problem_.sinks ? (1.0f - sink_weight()) * sums.d_scores : sums.d_scores;
   }
 

@@ -9,6 +9,7 @@
 #include "core/partial_results.h"
 #include "core/portability.h"
 #include "core/problem.h"
+#include "core/score_hook.h"
 
 namespace jax_attn {
 
@@ -49,7 +50,7 @@ struct Job {
   }
 
   // The keys that no live row needs to test.
-  JAX_ATTN_INLINE Interval plainly_seen(const Problem& problem) const {
+  JAX_ATTN_INLINE Interval unmasked(const Problem& problem) const {
     return problem.has_pattern() ? Interval{} : sequence.visibility.seen_by_all(queries);
   }
 
@@ -80,18 +81,12 @@ struct GroupRow {
     return {job.sequence.batch, query, head};
   }
 
-  JAX_ATTN_INLINE uint32_t visible(const Problem& problem, const Job& job, int first_key) const {
-    const Sequence& sequence = job.sequence;
-    const Interval seen = sequence.visibility.seen_by(query).relative_to(first_key);
+  JAX_ATTN_DEVICE uint32_t visible(const Problem& problem, const Job& job, int first_key) const {
+    const Interval seen = job.sequence.visibility.seen_by(query).relative_to(first_key);
     uint32_t bits = low_bits(clamp(seen.end, 0, int{kKeyTile})) &
                     ~low_bits(clamp(seen.begin, 0, int{kKeyTile}));
-    if (problem.mask) {
-      bits &= problem.mask.first_row(sequence.batch, head).down(query).from(first_key);
-    }
-    if (!problem.query_segments) return bits;
-    const int32_t own = problem.segments(sequence, Side::kQueries)[query];
-    const int32_t* const ids = problem.segments(sequence, Side::kKeys) + first_key;
-    return those_of(bits, [&](int key) { return ids[key] == own; });
+    ScoreHook<Patterned>::visible(Keys{problem, job.sequence, query, head, first_key}, bits);
+    return bits;
   }
 
   JAX_ATTN_INLINE uint32_t kept_by_dropout(const Problem& problem, const Job& job, int first_key,
@@ -109,6 +104,25 @@ struct GroupRow {
   }
 
  private:
+  // The row against one tile of keys, as the score hook's masks ask for it.
+  struct Keys {
+    const Problem& problem;
+    const Sequence& sequence;
+    int query;
+    int head;
+    int first_key;
+
+    JAX_ATTN_INLINE void keep_own_segment(uint32_t& bits) const {
+      const int32_t own = problem.segments(sequence, Side::kQueries)[query];
+      const int32_t* const ids = problem.segments(sequence, Side::kKeys) + first_key;
+      bits = those_of(bits, [&](int key) { return ids[key] == own; });
+    }
+
+    JAX_ATTN_INLINE void keep_unmasked(uint32_t& bits) const {
+      bits &= problem.mask.first_row(sequence.batch, head).down(query).from(first_key);
+    }
+  };
+
   template <class Test>
   JAX_ATTN_INLINE static uint32_t those_of(uint32_t candidates, Test test) {
     uint32_t bits = 0;
@@ -177,7 +191,7 @@ struct Jobs {
 };
 
 // Whether a tile belongs on the job's list. One list serves all heads.
-JAX_ATTN_INLINE bool shows_anything(const Problem& problem, const Job& job, int tile) {
+JAX_ATTN_DEVICE bool shows_anything(const Problem& problem, const Job& job, int tile) {
   const int heads = problem.mask ? problem.mask.shape.heads : 1;
   for (int query = job.queries.begin; query < job.queries.end; ++query) {
     for (int head = 0; head < heads; ++head) {

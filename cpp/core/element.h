@@ -1,8 +1,9 @@
 // The element types of queries, keys and values.
 #pragma once
 
+#include "core/type_list.h"
+
 #include <cstdint>
-#include <stdexcept>
 #include <type_traits>
 
 namespace jax_attn {
@@ -41,6 +42,9 @@ inline constexpr int kScaledBlock = std::is_same_v<Element, MxFloat8>   ? 32
                                     : std::is_same_v<Element, NvFloat4> ? 16
                                                                         : 0;
 
+using NarrowElements = TypeList<BFloat16, Float16>;
+using AllElements = TypeList<BFloat16, Float16, float>;
+
 // Calls `visit` with a value of the C++ type. For host code.
 template <class Visit>
 __attribute__((always_inline)) inline auto with_element(ElementType type, Visit visit) {
@@ -52,12 +56,7 @@ __attribute__((always_inline)) inline auto with_element(ElementType type, Visit 
 // The same, for a type that is known not to be float32.
 template <class Visit>
 void with_narrow_element(ElementType type, Visit visit) {
-#if defined(JAX_ATTN_WITHOUT_FLOAT16)  // for CI, which only compiles the kernels
-  if (type != ElementType::kBFloat16) throw std::invalid_argument("this build has no float16");
-  visit(BFloat16{});
-#else
   type == ElementType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
-#endif
 }
 
 }  // namespace jax_attn

@@ -25,14 +25,14 @@ JAX_ATTN_INLINE int lowest_bit(uint64_t bits) { return count_ones((bits & -bits)
 
 // Evenly spaced positions.
 struct KeySample {
-  static constexpr int kMostKeys = 64;
+  static constexpr int kMaxKeys = 64;
 
   int first;
   int stride;
   int size;
 
   JAX_ATTN_INLINE static KeySample of(Interval keys) {
-    const int stride = greater(ceil_div(keys.size(), int{kMostKeys}), 1);
+    const int stride = greater(ceil_div(keys.size(), int{kMaxKeys}), 1);
     return {keys.begin, stride, ceil_div(keys.size(), stride)};
   }
 
@@ -50,7 +50,7 @@ JAX_ATTN_INLINE float centre_from(float sum, SampleBits keys) {
 class CentreTile {
  public:
   // With a pattern, the sample has every key beside the tile, so that no short segment is missed.
-  static constexpr int kPatternedQueries = KeySample::kMostKeys, kPlainQueries = 256;
+  static constexpr int kPatternedQueries = KeySample::kMaxKeys, kPlainQueries = 256;
 
   // Queries that see nothing of the nearby sample try one that spans the tile's whole band.
   enum Reach { kNearby, kWholeBand };

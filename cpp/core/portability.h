@@ -16,7 +16,11 @@
 #define JAX_ATTN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define JAX_ATTN_INLINE __attribute__((always_inline)) inline
+#if defined(JAX_ATTN_INSTRUCTION_SET)
+#define JAX_ATTN_DEVICE JAX_ATTN_INLINE
+#else
 #define JAX_ATTN_DEVICE inline
+#endif
 #define JAX_ATTN_NO_UNROLL
 #endif
 
@@ -41,7 +45,7 @@ struct Absent {};
 template <bool kPresent, class T>
 using OnlyIf = std::conditional_t<kPresent, T, Absent>;
 
-inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000);
 inline constexpr float kLog2E = 1.4426950408889634f;
 inline constexpr float kLn2 = 0.6931471805599453f;
 
@@ -78,6 +82,15 @@ JAX_ATTN_INLINE float quick_exp(float x) {
   return expf(x);
 #else
   return __builtin_expf(x);
+#endif
+}
+
+// Rounded once on a GPU, and on a CPU that has the instruction.
+JAX_ATTN_INLINE float multiply_add(float a, float b, float c) {
+#if defined(__CUDA_ARCH__)
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
 #endif
 }
 

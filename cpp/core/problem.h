@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/element.h"
+#include "core/options.h"
 #include "core/pages.h"
 #include "core/portability.h"
 #include "core/score_operands.h"
@@ -30,7 +31,7 @@ struct Layout {
   }
 };
 
-struct Problem {
+struct ProblemShape {
   ElementType element_type;
   int batch;
   int queries;
@@ -44,20 +45,10 @@ struct Problem {
   // entries reading the same. Their gradients have the whole batch.
   int key_batch;
   int key_sharers;
+};
 
-  // Known while tracing, and the same for the whole batch.
-  float static_scale;
-  int static_lower;
-  int static_upper;
-  float soft_cap;  // 0 for none
-  float inverse_soft_cap;
-  bool reproducible;     // sums must not depend on the order in which blocks run
-  bool is_part;          // the keys are only some of those that gave the output
-  bool full_precision;   // float32 must not be rounded to TF32
-  bool quantises;        // the forward pass multiplies in FP8
-  bool rescales_always;  // in FP8, which only tests and the benchmark ask for
-
-  // The arrays from here on lie in the memory of the device that runs the kernel, or are null.
+struct Problem : ProblemShape, Options {
+  // These arrays lie in the memory of the device that runs the kernel, or are null.
   // Their values are not trusted.
 
   // One entry for each of the batch.
@@ -133,8 +124,6 @@ struct Problem {
   JAX_ATTN_INLINE float scale(int batch_index) const {
     return scales ? scales[batch_index] : static_scale;
   }
-
-  JAX_ATTN_INLINE float soft_cap_slope(float scale) const { return scale * inverse_soft_cap; }
 
   // What the host knows of every sequence, for planning.
   JAX_ATTN_INLINE Visibility static_visibility() const {

@@ -1,4 +1,4 @@
-// The operands that act on single scores: a bias, a boolean mask, a soft cap and dropout.
+// The operands that act on single scores: a bias, a boolean mask and dropout.
 #pragma once
 
 #include <cstdint>
@@ -79,24 +79,6 @@ struct BitMask {
 JAX_ATTN_INLINE constexpr uint32_t low_bits(int count) {
   return static_cast<uint32_t>((uint64_t{1} << count) - 1);
 }
-
-// cap * tanh(logit / cap), taken on the unscaled score.
-//
-// A GPU's tanh instruction is too coarse for a float32 log-sum-exp. Small arguments, which are
-// nearly all, take a polynomial instead, and the others 1 - 2 / (1 + exp(2 x)).
-struct SoftCap {
-  static constexpr float kPolynomialLimit = 0.55f;
-
-  // tanh(x) / x from x squared, to a relative 4e-8 within the limit. For floats and their vectors.
-  template <class T>
-  JAX_ATTN_INLINE static T tanh_over_argument(T square) {
-    const T high = (1.643757525e-2f * square - 5.267181054e-2f) * square + 1.332072501e-1f;
-    return (high * square - 3.333294663e-1f) * square + 1.0f;
-  }
-};
-
-// Which gradient dS is. The bias is added after the cap, so its own has no factor of 1 - tanh^2.
-enum class GradientOf { kScaledScores, kBias };
 
 // Every query of every head, and every key, comes with a random odd word. A weight stays if the
 // product of the two words, modulo 2^32, exceeds a threshold. This multiplicative hash costs one

@@ -47,4 +47,17 @@ struct alignas(8) LogSum {
   }
 };
 
+// A GPU's tanh instruction is too coarse for a float32 log-sum-exp. Small arguments, which are
+// nearly all, take this polynomial instead, and the others 1 - 2 / (1 + exp(2 x)).
+struct TanhPolynomial {
+  static constexpr float kLimit = 0.55f;
+
+  // tanh(x) / x from x squared, to a relative 4e-8 within the limit. For floats and their vectors.
+  template <class T>
+  JAX_ATTN_INLINE static T over_argument(T square) {
+    const T high = (1.643757525e-2f * square - 5.267181054e-2f) * square + 1.332072501e-1f;
+    return (high * square - 3.333294663e-1f) * square + 1.0f;
+  }
+};
+
 }  // namespace jax_attn

@@ -12,7 +12,7 @@ struct TailSplit {
   // In steps of a main loop: what beginning and ending an item costs, and what the merge does.
   static constexpr int kItemCost = 2, kMergeCost = 4;
   static constexpr double kSplittingCost = 0.5;  // of every other item, in a kernel that can split
-  static constexpr double kLeastGain = 0.01;
+  static constexpr double kMinGain = 0.01;
 
   int first_item = 0;
   int items = 0;
@@ -27,7 +27,7 @@ struct TailSplit {
              (parts > 1 ? kMergeCost + whole_waves * kSplittingCost : 0);
     };
     TailSplit best;
-    double shortest = time(1) - kLeastGain * (double(whole_waves) * (steps + kItemCost) + time(1));
+    double shortest = time(1) - kMinGain * (double(whole_waves) * (steps + kItemCost) + time(1));
     for (int parts = 2; parts <= lesser(steps, workers) && items * parts <= room; ++parts) {
       if (time(parts) < shortest) best = {all_items - items, items, parts}, shortest = time(parts);
     }

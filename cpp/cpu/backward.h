@@ -30,7 +30,7 @@ class BackwardTile {
         d_out_(lesser(seen_.size(), kStreamTile), problem_.value_head_size),
         weights_(lesser(seen_.size(), kStreamTile), kStripSize),
         d_scores_(lesser(seen_.size(), kStreamTile), kStripSize),
-        slopes_(problem_.soft_cap != 0.0f ? lesser(seen_.size(), kStreamTile) : 0, kStripSize) {}
+        slopes_(Hook::is_nonlinear(problem_) ? lesser(seen_.size(), kStreamTile) : 0, kStripSize) {}
 
   void run(float* query_gradient) {
     const BackwardBuffers& buffers = call_.buffers;
@@ -41,8 +41,8 @@ class BackwardTile {
 
     const int64_t stride = query_gradient_stride(problem_);
     for (int member = 0; member < problem_.group_size(); ++member) {
-      sweep_queries(first_head_ + member,
-                    {query_gradient + member * stride * sequence_.queries.size(), stride});
+      stream_queries(first_head_ + member,
+                     {query_gradient + member * stride * sequence_.queries.size(), stride});
     }
     store_gradient(heads.like_key_gradient(buffers.d_key), d_key_,
                    problem_.scale(sequence_.batch) / buffers.gain(sequence_.batch));
@@ -50,7 +50,7 @@ class BackwardTile {
   }
 
  private:
-  void sweep_queries(int head, View d_query) {
+  void stream_queries(int head, View d_query) {
     const SequenceHeads<Element> heads{problem_, sequence_, head};
     const Tiling tiling{visibility_.columns, kStreamTile};
     const Interval tiles = tiling.tiles_over(seen_);
@@ -78,7 +78,7 @@ class BackwardTile {
 
     multiply<Into::kOverwrite>(weights_, query, key_[index], {rows, keys, head_size});
     multiply<Into::kOverwrite>(d_scores_, d_out, value_[index], {rows, keys, value_size});
-    const View slopes = problem_.soft_cap != 0.0f ? View(slopes_) : View{};
+    const View slopes = Hook::is_nonlinear(problem_) ? View(slopes_) : View{};
     differentiate_softmax(call_, block, weights_, d_scores_, slopes);
     apply_slopes_and_sum_rows(block, weights_, d_scores_, slopes,
                               d_query.from(block.streamed().begin, row_sums_column(problem_)));

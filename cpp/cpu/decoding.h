@@ -56,6 +56,41 @@ class DecodingPart {
   }
 
  private:
+  // Of one key head and one tile of keys, as a Tile of core/score_hook.h.
+  struct Scores {
+    const Problem& problem;
+    const DecodingPart& part;
+    int head;
+    Interval keys;
+
+    template <class Visit>
+    void for_each_score(View scores, Visit visit) const {
+      for (int row = 0; row < part.rows_; ++row) {
+        const GroupRow own = part.group_row(head, row);
+        for (int key = keys.begin; key < keys.end; ++key) {
+          visit(*scores.at(key - keys.begin, row),
+                ScoreIndex{part.job_.sequence.batch, own.head, own.query, key});
+        }
+      }
+    }
+
+    template <bool>
+    void tanh(View scores, float slope) const {
+      take_tanh(scores, keys.size(), part.rows_, slope);
+    }
+
+    void add_bias(View scores, float factor) const {
+      const Broadcast shape = problem.bias.shape;
+      with_element(problem.bias.type, [&]<class Stored>(Stored) {
+        const Stored* const bias = static_cast<const Stored*>(problem.bias.data);
+        for_each_score(scores, [&](float& score, ScoreIndex at) {
+          const int64_t row = GroupRow{at.query, at.head}.bias_offset(problem, part.job_);
+          score = score * factor + widen(bias[row + at.key * shape.column_stride()]);
+        });
+      });
+    }
+  };
+
   KeyTile locate(int step) const {
     return job_.locate(problem_, step, job_.look_up(problem_, step));
   }
@@ -100,10 +135,8 @@ class DecodingPart {
     } else {
       multiply_rows(scores_, key_, queries_of(head), {keys.size(), rows_, problem_.head_size});
     }
-    if (problem_.soft_cap != 0.0f) {
-      apply_soft_cap(scores_, keys.size(), rows_, problem_.soft_cap_slope(scale_));
-    }
-    make_logits(head, keys);
+    make_logits(Scores{problem_, *this, head, keys}, scores_, keys.size(), rows_, scale_);
+    hide(head, keys);
 
     const View out = out_.from(head * rows_);
     for (int lane = 0; lane < rows_; lane += kLanes) {
@@ -120,27 +153,10 @@ class DecodingPart {
                                 {rows_, problem_.value_head_size, keys.size()});
   }
 
-  void make_logits(int head, Interval keys) {
-    if (problem_.bias) {
-      with_element(problem_.bias.type, [&]<class Stored>(Stored) { add_bias<Stored>(head, keys); });
-    } else {
-      for_each_vector(scores_, keys.size(), rows_, [&](Floats x) { return x * scale_; });
-    }
-    if (job_.plainly_seen(problem_).contains(keys)) return;
+  void hide(int head, Interval keys) {
+    if (job_.unmasked(problem_).contains(keys)) return;
     for (int row = 0; row < rows_; ++row) {
       keep_only(row, keys, group_row(head, row).visible(problem_, job_, keys.begin), -kInfinity);
-    }
-  }
-
-  template <class Stored>
-  void add_bias(int head, Interval keys) {
-    for (int row = 0; row < rows_; ++row) {
-      const Stored* const bias = static_cast<const Stored*>(problem_.bias.data) +
-                                 group_row(head, row).bias_offset(problem_, job_);
-      for (int key = keys.begin; key < keys.end; ++key) {
-        float& score = *scores_.at(key - keys.begin, row);
-        score = score * scale_ + widen(bias[key * problem_.bias.shape.column_stride()]);
-      }
     }
   }
 
@@ -174,7 +190,7 @@ class DecodingPart {
             result.complete(problem_, log_sum));
       result.store_log_sum(problem_, call_.buffers, log_sum);
     } else {
-      const int64_t place = call_.split.first_partial_row(part_.teams, part_.team) +
+      const int64_t place = call_.split.first_partial_row(part_.workers, part_.worker) +
                             head * call_.split.jobs.rows + row;
       write(call_.partials.outs + place * channels, 1.0f);
       call_.partials.log_sums[place] = log_sum;

@@ -116,27 +116,28 @@ std::vector<int> list_tiles(const Problem& problem, Jobs& jobs, const ThreadPool
 
 void decode(const Kernels& kernels, const Problem& problem, const ForwardBuffers& buffers,
             const ThreadPool& pool) {
-  constexpr int64_t kLeastHeadTiles = 64;  // less is done before another thread has woken up
+  constexpr int64_t kMinHeadTiles = 64;  // less is done before another thread has woken up
   SplitJobs split{Jobs::of(problem, kStripSize), problem.key_heads, nullptr};
   const Jobs& jobs = split.jobs;
   const std::vector<int> lists = list_tiles(problem, split.jobs, pool);
-  const int64_t line_length = KeySplit::length_of(problem, jobs, {0, jobs.count});
-  const int teams = clamp<int64_t>(line_length * problem.key_heads / kLeastHeadTiles, 1,
-                                   kTasksPerThread * greater(pool.threads, 1));
+  const int64_t total_cost = KeySplit::cost_of(problem, jobs, {0, jobs.count});
+  const int workers = clamp<int64_t>(total_cost * problem.key_heads / kMinHeadTiles, 1,
+                                     kTasksPerThread * greater(pool.threads, 1));
 
-  std::vector<Interval> teams_of_jobs(jobs.count);
-  std::vector<float> outs(teams > 1 ? split.partial_rows(teams) * problem.value_head_size : 0);
-  std::vector<LogSum> log_sums(split.partial_rows(teams));
-  split.teams = teams_of_jobs.data();
+  std::vector<Interval> workers_of_jobs(jobs.count);
+  std::vector<float> outs(workers > 1 ? split.partial_rows(workers) * problem.value_head_size : 0);
+  std::vector<LogSum> log_sums(split.partial_rows(workers));
+  split.workers = workers_of_jobs.data();
   const DecodingCall call{problem, buffers, split, {outs.data(), log_sums.data()}};
-  parallel_for(pool, teams, [&](int64_t team) {
-    KeySplit(line_length, teams).for_each_part(problem, jobs, team, {}, [&](const JobPart& part) {
-      if (team == part.teams.begin) teams_of_jobs[part.job_index] = part.teams;
-      kernels.decode(call, part);
-    });
+  parallel_for(pool, workers, [&](int64_t worker) {
+    KeySplit(total_cost, workers)
+        .for_each_part(problem, jobs, worker, {}, [&](const JobPart& part) {
+          if (worker == part.workers.begin) workers_of_jobs[part.job_index] = part.workers;
+          kernels.decode(call, part);
+        });
   });
   for (int job = 0; job < jobs.count; ++job) {
-    if (teams_of_jobs[job].size() > 1) kernels.merge(call, job);
+    if (workers_of_jobs[job].size() > 1) kernels.merge(call, job);
   }
 }
 

@@ -60,12 +60,7 @@ class ForwardTile {
     const int keys = block.streamed().size(), queries = block.strip().size();
     multiply<Into::kOverwrite>(scores_, key_.from(skipped_keys), query_[index],
                                {keys, queries, problem_.head_size});
-    if (problem_.soft_cap != 0.0f) block.cap(scores_, problem_.soft_cap_slope(scale_));
-    if (problem_.bias) {
-      block.add_bias(scores_, scale_);
-    } else {
-      block.transform(scores_, [scale = scale_](Floats x) { return x * scale; });
-    }
+    make_logits(block, scores_, keys, queries, scale_);
     block.hide(scores_, -kInfinity);
     for (int lane = 0; lane < queries; lane += kLanes) absorb(index, lane, keys);
     if (problem_.dropout) block.drop(scores_);

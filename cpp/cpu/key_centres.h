@@ -41,7 +41,7 @@ void find_centres(const Problem& problem, const BackwardBuffers& buffers, int in
   QueryBits wanted = first_bits(queries.size());
   for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
     const KeySample sample = tile.sample(CentreTile::Reach(reach));
-    QueryBits viewers[KeySample::kMostKeys];
+    QueryBits viewers[KeySample::kMaxKeys];
     for (int i = 0; i < sample.size; ++i) viewers[i] = tile.viewers_of(sample[i], wanted, bias_at);
     wanted &= ~tile.for_each_group(viewers, sample.size, [&](Interval group, SampleBits keys) {
       average(sample, group, keys);

@@ -1,4 +1,4 @@
-// One strip against some streamed positions: what hides, biases, caps and drops its scores.
+// The scores of one strip against some streamed positions, as a Tile of core/score_hook.h.
 #pragma once
 
 #include "core/coverage.h"
@@ -14,7 +14,7 @@ class ScoreBlock {
  public:
   ScoreBlock(const Problem& problem, const Sequence& sequence, int head, Side lanes, Interval strip,
              Interval streamed)
-      : problem_(problem),
+      : problem(problem),
         sequence_(sequence),
         head_(head),
         lanes_(lanes),
@@ -22,26 +22,32 @@ class ScoreBlock {
         streamed_(streamed),
         pattern_(find_pattern()) {}
 
+  const Problem& problem;
+
   bool is_empty() const { return !pattern_.shown; }
   const Sequence& sequence() const { return sequence_; }
   int head() const { return head_; }
   Interval strip() const { return strip_; }
   Interval streamed() const { return streamed_; }
 
-  template <class Transform>
-  JAX_ATTN_INLINE void transform(View scores, Transform function) const {
-    for_each_vector(scores, streamed_.size(), strip_.size(), function);
+  template <class Visit>
+  void for_each_score(View scores, Visit visit) const {
+    for_each_query(scores, [&](int query, View row) {
+      for (int i = 0; i < keys().size(); ++i)
+        visit(*row.at(0, i), ScoreIndex{sequence_.batch, head_, query, keys().begin + i});
+    });
   }
 
-  void cap(View scores, float slope) const {
-    apply_soft_cap(scores, streamed_.size(), strip_.size(), slope);
+  template <bool>
+  void tanh(View scores, float slope) const {
+    take_tanh(scores, streamed_.size(), strip_.size(), slope);
   }
 
   // score -> score * scale + bias.
   void add_bias(View scores, float scale) const {
-    const Broadcast& shape = problem_.bias.shape;
-    with_element(problem_.bias.type, [&]<class Stored>(Stored) {
-      const Stored* const plane = static_cast<const Stored*>(problem_.bias.data) +
+    const Broadcast& shape = problem.bias.shape;
+    with_element(problem.bias.type, [&]<class Stored>(Stored) {
+      const Stored* const plane = static_cast<const Stored*>(problem.bias.data) +
                                   shape.plane_offset(sequence_.batch, head_);
       for_each_query(scores, [&](int query, View row) {
         const Stored* const bias = plane + int64_t{query} * shape.row_stride();
@@ -53,21 +59,30 @@ class ScoreBlock {
     });
   }
 
+  // The masks write straight into the scores.
+  struct Hiding {
+    View scores;
+    float replacement;
+  };
+
   void hide(View scores, float replacement) const {
     hide_outside_band(scores, replacement);
-    if (!pattern_.hidden) return;
-    if (problem_.mask) hide_by_mask(scores, replacement);
-    if (!problem_.query_segments) return;
-    keep_pairs(scores, problem_.segments(sequence_, lanes_),
-               problem_.segments(sequence_, other(lanes_)), replacement,
+    Hiding hiding{scores, replacement};
+    if (pattern_.hidden) Hook::visible(*this, hiding);
+  }
+
+  void keep_unmasked(Hiding hiding) const { hide_by_mask(hiding.scores, hiding.replacement); }
+
+  void keep_own_segment(Hiding hiding) const {
+    keep_pairs(hiding.scores, problem.segments(sequence_, lanes_),
+               problem.segments(sequence_, other(lanes_)), hiding.replacement,
                [](int a, int b) { return a == b; });
   }
 
   void drop(View weights) const {
-    keep_pairs(
-        weights, problem_.dropout_words(sequence_, head_, lanes_),
-        problem_.dropout_words(sequence_, head_, other(lanes_)), 0.0f,
-        [dropout = problem_.dropout](uint32_t a, uint32_t b) { return dropout.keeps(a, b); });
+    keep_pairs(weights, problem.dropout_words(sequence_, head_, lanes_),
+               problem.dropout_words(sequence_, head_, other(lanes_)), 0.0f,
+               [dropout = problem.dropout](uint32_t a, uint32_t b) { return dropout.keeps(a, b); });
   }
 
  private:
@@ -77,15 +92,15 @@ class ScoreBlock {
   Coverage find_pattern() const {
     if (strip_.empty() || streamed_.empty()) return {};
     Coverage coverage = Coverage::full();
-    if (problem_.query_segments) {
+    if (problem.query_segments) {
       coverage =
-          SegmentSummary::over(problem_.segments(sequence_, Side::kQueries), queries())
-              .against(SegmentSummary::over(problem_.segments(sequence_, Side::kKeys), keys()));
+          SegmentSummary::over(problem.segments(sequence_, Side::kQueries), queries())
+              .against(SegmentSummary::over(problem.segments(sequence_, Side::kKeys), keys()));
     }
-    if (!problem_.mask || !coverage.shown) return coverage;
+    if (!problem.mask || !coverage.shown) return coverage;
     Coverage masked;
     for (int query = queries().begin; query < queries().end; ++query) {
-      masked = masked.with_part(mask_coverage(problem_.mask, sequence_, head_, query, keys()));
+      masked = masked.with_part(mask_coverage(problem.mask, sequence_, head_, query, keys()));
     }
     return coverage.both(masked);
   }
@@ -113,7 +128,7 @@ class ScoreBlock {
 
   void hide_by_mask(View scores, float replacement) const {
     for_each_query(scores, [&](int query, View row) {
-      const BitMask::Row bits = problem_.mask.first_row(sequence_.batch, head_).down(query);
+      const BitMask::Row bits = problem.mask.first_row(sequence_.batch, head_).down(query);
       for (int first = 0; first < keys().size(); first += kWordBits) {
         uint32_t hidden =
             ~bits.from(keys().begin + first) & low_bits(lesser(keys().size() - first, kWordBits));
@@ -135,7 +150,6 @@ class ScoreBlock {
     }
   }
 
-  const Problem& problem_;
   const Sequence& sequence_;
   const int head_;
   const Side lanes_;

@@ -1,21 +1,31 @@
-// The soft cap and the online softmax, on whole vectors.
+// The hyperbolic tangent and the online softmax, on whole vectors.
 #pragma once
 
-#include "core/score_operands.h"
+#include "core/score_hook.h"
+#include "core/softmax.h"
 #include "cpu/matrix.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-// score -> tanh(score * slope) / slope, where the slope is scale / cap.
-void apply_soft_cap(View scores, int rows, int lanes, float slope) {
-  constexpr float kLimit = SoftCap::kPolynomialLimit;
-  const float reach = 1.0f / slope;
+using Hook = ScoreHook<General>;
+
+// score -> tanh(score * slope)
+void take_tanh(View scores, int rows, int lanes, float slope) {
+  constexpr float kLimit = TanhPolynomial::kLimit;
   for_each_vector(scores, rows, lanes, [=](Floats score) {
     const Floats x = score * slope, square = x * x;
-    const Floats far = reach - 2.0f * reach / (1.0f + exp2(x * (2.0f * kLog2E)));
-    return square > kLimit * kLimit ? far : score * SoftCap::tanh_over_argument(square);
+    const Floats far = 1.0f - 2.0f / (1.0f + exp2(x * (2.0f * kLog2E)));
+    return square > kLimit * kLimit ? far : x * TanhPolynomial::over_argument(square);
   });
+}
+
+// Runs the score hook on a tile of `rows` by `lanes`, and multiplies by the factor that is left.
+template <class Tile>
+void make_logits(const Tile& tile, View scores, int rows, int lanes, float scale) {
+  Hook::score(tile, scores, scale);
+  const float factor = Hook::factor(tile.problem, scale);
+  if (factor != 1.0f) for_each_vector(scores, rows, lanes, [=](Floats x) { return x * factor; });
 }
 
 // Turns one vector of queries' logits into weights, and updates their running maxima and sums.

@@ -33,27 +33,25 @@ void gather_statistics(const BackwardCall& call, const HeldTile& tile, int head)
   }
 }
 
-// Turns the scores into P, and dP into the gradient of the logits. `slopes`, if given, gets a soft
-// cap's 1 - tanh^2.
+// Turns the scores into P, and dP into the gradient of the logits. `slopes`, if given, gets the
+// slopes of a nonlinear score mod.
 void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, View scores,
                            View d_weights, View slopes = {}) {
   const Problem& problem = call.problem;
   const Sequence& sequence = block.sequence();
-  const float scale = problem.scale(sequence.batch), slope = problem.soft_cap_slope(scale);
+  const float scale = problem.scale(sequence.batch);
   const float gain = problem.dropout.gain * call.buffers.gain(sequence.batch);
   const int rows = block.streamed().size(), keys = block.strip().size();
 
   if (problem.dropout) block.drop(d_weights);
-  if (problem.soft_cap != 0.0f) block.cap(scores, slope);
+  Hook::apply<ModKind::kNonlinear>(block, scores, scale);
   for (int i = 0; slopes.data && i < rows; ++i) {
-    for (int key = 0; key < keys; key += kLanes) {
-      const Floats tanh = load(scores.at(i, key)) * slope;
-      store(slopes.at(i, key), 1.0f - tanh * tanh);
-    }
+    const float* const results = scores.at(i, 0);
+    for (int key = 0; key < keys; ++key) slopes.at(i, 0)[key] = Hook::slope(problem, results[key]);
   }
+  Hook::apply<ModKind::kAdditive>(block, scores, scale);
 
-  if (problem.bias) block.add_bias(scores, scale);
-  const float factor = (problem.bias ? 1.0f : scale) * kLog2E;
+  const float factor = Hook::factor(problem, scale) * kLog2E;
   for (int i = 0; i < rows; ++i) {
     const int64_t row = problem.row_offset(sequence, block.head()) + block.streamed().begin + i;
     const RowStatistics statistics = call.statistics[row];

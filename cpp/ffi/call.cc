@@ -1,25 +1,79 @@
+#include <optional>
+#include <span>
+#include <string_view>
+
 #include "ffi/call.h"
 
 #include "core/bias_gradient.h"
 #include "core/decoding.h"
 #include "core/key_sample.h"
+#include "core/score_hook.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
 namespace {
 
+// A row of one of call.h's tables. A name that is not there does not compile.
+template <const auto& kTable>
+struct Optional : OptionalPart {
+  consteval Optional(const char* wanted) : OptionalPart{} {
+    int index = 0;
+    while (std::string_view(kTable[index].name) != wanted) ++index;
+    name = kTable[index].name, feature = kTable[index].feature, bit = 1u << index;
+  }
+
+  uint32_t bit = 0;
+};
+
+using OptionalOperand = Optional<kOptionalOperands>;
+using OptionalResult = Optional<kOptionalResults>;
+
+// As Options::read asks for them.
+struct OptionAttributes {
+  Reader& reader;
+  uint32_t& features;
+
+  template <class T>
+  void required(const char* name, T& field) {
+    field = reader.attribute<T>(name);
+  }
+
+  template <class T>
+  void optional(const char* name, T& field, Feature feature) {
+    field = reader.attribute<T>(name, T{});
+    if (field != T{}) features |= feature;
+  }
+};
+
 // Builds the problem from what the forward and the backward call have in common.
 class Decoder : public Reader {
  public:
-  Decoder(const Call& call, bool takes_pages)
-      : Reader(call), is_paged_(takes_pages && has(kPageTable)) {
-    const NamedBuffer queries = operand("query"), keys = operand("key"), values = operand("value");
+  Decoder(const Call& call, std::span<const char* const> required, bool takes_pages)
+      : Reader(call), required_(required) {
+    const NamedBuffer queries = given("query"), keys = given("key"), values = given("value");
+    if (takes_pages) page_table_ = if_given("page_table");
     read_sizes(queries, values);
     read_attributes();
     query = array(queries, problem.query_layout());
     key = cache(keys, problem.head_size);
     value = cache(values, problem.value_head_size);
+    read_per_entry_operands();
+    read_per_token_operands();
+    read_page_table();
   }
+
+  NamedBuffer given(const char* name) {
+    return operand_at(std::ranges::find(required_, std::string_view(name)) - required_.begin(),
+                      name);
+  }
+
+  std::optional<NamedBuffer> if_given(OptionalOperand which) {
+    if (!has_operand(which.bit)) return std::nullopt;
+    problem.features |= which.feature;
+    return operand_at(required_.size() + optional_operands_before(which.bit), which.name);
+  }
+
+  bool wants(OptionalResult which) { return has_result(which.bit); }
 
   void* array(const NamedBuffer& buffer, Layout layout) const {
     return buffer.data(type_, {layout.batch, layout.length, layout.heads, layout.head_size});
@@ -27,44 +81,6 @@ class Decoder : public Reader {
 
   float* per_row(const NamedBuffer& buffer) const {
     return buffer.data<float>(DataType::F32, {problem.batch, problem.query_heads, problem.queries});
-  }
-
-  void read_per_entry_operands() {
-    const int batch = problem.batch;
-    problem.scales = per_entry(kScales, "scales");
-    problem.query_lengths = integers(kQueryLengths, "query_lengths", {batch});
-    problem.key_lengths = integers(kKeyLengths, "key_lengths", {batch});
-    problem.bands = integers(kBands, "bands", {batch, 2});
-  }
-
-  void read_per_token_operands() {
-    const int batch = problem.batch, heads = problem.query_heads;
-    read_offsets();
-    problem.query_segments = integers(kQuerySegments, "query_segments", {batch, problem.queries});
-    problem.key_segments = integers(kKeySegments, "key_segments", {batch, problem.keys});
-    problem.sinks = optional<float>(kSinks, "sinks", DataType::F32, {batch, heads});
-    read_mask_and_bias();
-    problem.dropout.query_words = optional<uint32_t>(kQueryWords, "query_words", DataType::U32,
-                                                     {batch, heads, problem.queries});
-    problem.dropout.key_words =
-        optional<uint32_t>(kKeyWords, "key_words", DataType::U32, {batch, problem.keys});
-    check_combination();
-  }
-
-  // Until here, `keys` was the length of a pool.
-  void read_page_table() {
-    if (!is_paged_) return;
-    if (problem.is_packed() || problem.has_pattern() || problem.bias || problem.dropout) {
-      reject("pages take no offsets, segments, mask, bias or dropout");
-    }
-    const NamedBuffer table = operand("page_table");
-    Pages& pages = problem.pages;
-    pages.per_entry = table.sizes<2>()[1];
-    if (int64_t{pages.per_entry} * pages.size > kMaxPosition || !has_countable_rows(problem)) {
-      reject("a paged call may have 2^30 keys for an entry, and 2^29 queries of all heads");
-    }
-    pages.table = table.data<int32_t>(DataType::S32, {problem.batch, pages.per_entry});
-    problem.keys = pages.per_entry * pages.size;
   }
 
   BiasGradient bias_gradient() {
@@ -97,16 +113,21 @@ class Decoder : public Reader {
     own.centre_of_query =
         result("centre_of_query")
             .data<int32_t>(DataType::S32, {problem.batch, problem.key_heads, problem.queries});
-    if (problem.soft_cap != 0.0f) {
-      own.cap_sums = result("cap_sums")
-                         .data<CapSums>(DataType::F32,
-                                        {problem.batch, problem.query_heads, problem.queries, 2});
+    if (ScoreHook<General>::is_nonlinear(problem)) {
+      own.slope_sums = result("slope_sums")
+                           .data<SlopeSums>(DataType::F32, {problem.batch, problem.query_heads,
+                                                            problem.queries, 2});
     }
     return own;
   }
 
-  const float* per_entry(OptionalOperand which, const char* name) {
-    return optional<float>(which, name, DataType::F32, {problem.batch});
+  const float* per_entry(OptionalOperand which) {
+    return optional<float>(which, DataType::F32, {problem.batch});
+  }
+
+  const float* per_row_if_given(OptionalOperand which) {
+    const auto buffer = if_given(which);
+    return buffer ? per_row(*buffer) : nullptr;
   }
 
   template <class Buffers>
@@ -124,13 +145,52 @@ class Decoder : public Reader {
  private:
   using Shape = std::initializer_list<int64_t>;
 
+  void read_per_entry_operands() {
+    const int batch = problem.batch;
+    problem.scales = per_entry("scales");
+    problem.query_lengths = integers("query_lengths", {batch});
+    problem.key_lengths = integers("key_lengths", {batch});
+    problem.bands = integers("bands", {batch, 2});
+  }
+
+  void read_per_token_operands() {
+    const int batch = problem.batch, heads = problem.query_heads;
+    read_offsets();
+    problem.query_segments = integers("query_segments", {batch, problem.queries});
+    problem.key_segments = integers("key_segments", {batch, problem.keys});
+    problem.sinks = optional<float>("sinks", DataType::F32, {batch, heads});
+    read_mask_and_bias();
+    problem.dropout.query_words =
+        optional<uint32_t>("query_words", DataType::U32, {batch, heads, problem.queries});
+    problem.dropout.key_words =
+        optional<uint32_t>("key_words", DataType::U32, {batch, problem.keys});
+    check_combination();
+  }
+
+  // Until here, `keys` was the length of a pool.
+  void read_page_table() {
+    if (!page_table_) return;
+    if (problem.is_packed() || problem.has_pattern() || problem.bias || problem.dropout) {
+      reject("pages take no offsets, segments, mask, bias or dropout");
+    }
+    const NamedBuffer& table = *page_table_;
+    Pages& pages = problem.pages;
+    pages.per_entry = table.sizes<2>()[1];
+    if (int64_t{pages.per_entry} * pages.size > kMaxPosition || !has_countable_rows(problem)) {
+      reject("a paged call may have 2^30 keys for an entry, and 2^29 queries of all heads");
+    }
+    pages.table = table.data<int32_t>(DataType::S32, {problem.batch, pages.per_entry});
+    problem.keys = pages.per_entry * pages.size;
+  }
+
   void read_sizes(const NamedBuffer& queries, const NamedBuffer& values) {
     const auto [batch, length, heads, head_size] = queries.sizes<4>();
     const auto [value_batch, keys, key_heads, value_head_size] =
-        is_paged_ ? read_pool_sizes(values) : values.sizes<4>();
+        page_table_ ? read_pool_sizes(values) : values.sizes<4>();
     if (heads % key_heads != 0) reject("the key heads must divide the query heads");
     type_ = queries.type();
     problem.element_type = queries.element_type();
+    if (problem.element_type == ElementType::kFloat32) problem.features |= kFloat32;
     problem.batch = batch;
     problem.queries = length;
     problem.keys = keys;
@@ -165,23 +225,16 @@ class Decoder : public Reader {
   const void* cache(const NamedBuffer& buffer, int channels) const {
     const int entries = problem.key_batch, heads = problem.key_heads;
     const Pages& pages = problem.pages;
-    if (!is_paged_) return array(buffer, {entries, problem.keys, heads, channels});
+    if (!page_table_) return array(buffer, {entries, problem.keys, heads, channels});
     return entries == 1 && buffer.rank() == 4
                ? array(buffer, {pages.count, pages.size, heads, channels})
                : buffer.data(type_, {entries, pages.count, pages.size, heads, channels});
   }
 
   void read_attributes() {
-    problem.static_scale = attribute<float>("scale");
-    problem.static_lower = attribute<int32_t>("lower");
-    problem.static_upper = attribute<int32_t>("upper");
-    problem.soft_cap = attribute<float>("soft_cap", 0.0f);
-    problem.inverse_soft_cap = problem.soft_cap == 0.0f ? 0.0f : 1.0f / problem.soft_cap;
-    problem.reproducible = attribute<bool>("reproducible", false);
-    problem.is_part = attribute<bool>("is_part", false);
-    problem.full_precision = attribute<bool>("full_precision", false);
-    problem.quantises = attribute<bool>("fp8", false);
-    problem.rescales_always = attribute<bool>("rescale_always", false);
+    OptionAttributes attributes{*this, problem.features};
+    problem.read(attributes);
+    attribute<bool>("rescale_always", false);  // stored programs may have it; it changed no bit
     problem.dropout.threshold = attribute<uint32_t>("dropout_threshold", 0);
     problem.dropout.gain = attribute<float>("dropout_gain", 1.0f);
   }
@@ -193,23 +246,22 @@ class Decoder : public Reader {
   }
 
   void read_offsets() {
-    if (!has(kQueryOffsets)) return;
-    const NamedBuffer offsets = operand("query_offsets");
-    problem.boundaries = offsets.sizes<2>()[1];
+    const auto offsets = if_given("query_offsets");
+    if (!offsets) return;
+    problem.boundaries = offsets->sizes<2>()[1];
     problem.query_offsets =
-        offsets.data<int32_t>(DataType::S32, {problem.batch, problem.boundaries});
-    problem.key_offsets = integers(kKeyOffsets, "key_offsets", {problem.batch, problem.boundaries});
+        offsets->data<int32_t>(DataType::S32, {problem.batch, problem.boundaries});
+    problem.key_offsets = integers("key_offsets", {problem.batch, problem.boundaries});
   }
 
   void read_mask_and_bias() {
-    if (has(kMask)) {
-      const NamedBuffer mask = operand("mask");
-      problem.mask = {mask.data<uint32_t>(DataType::U32),
-                      broadcast(mask, ceil_div(problem.keys, kWordBits))};
+    if (const auto mask = if_given("mask")) {
+      problem.mask = {mask->data<uint32_t>(DataType::U32),
+                      broadcast(*mask, ceil_div(problem.keys, kWordBits))};
     }
-    if (has(kBias)) {
-      const NamedBuffer bias = operand("bias");
-      problem.bias = {bias.data(bias.type()), bias.element_type(), broadcast(bias, problem.keys)};
+    if (const auto bias = if_given("bias")) {
+      problem.bias = {bias->data(bias->type()), bias->element_type(),
+                      broadcast(*bias, problem.keys)};
     }
   }
 
@@ -238,26 +290,25 @@ class Decoder : public Reader {
   }
 
   template <class T>
-  const T* optional(OptionalOperand which, const char* name, DataType type, Shape shape) {
-    return has(which) ? operand(name).data<T>(type, shape) : nullptr;
+  const T* optional(OptionalOperand which, DataType type, Shape shape) {
+    const auto buffer = if_given(which);
+    return buffer ? buffer->data<T>(type, shape) : nullptr;
   }
 
-  const int32_t* integers(OptionalOperand which, const char* name, Shape shape) {
-    return optional<int32_t>(which, name, DataType::S32, shape);
+  const int32_t* integers(OptionalOperand which, Shape shape) {
+    return optional<int32_t>(which, DataType::S32, shape);
   }
 
-  const bool is_paged_;
+  const std::span<const char* const> required_;
+  std::optional<NamedBuffer> page_table_;
   DataType type_;
 };
 
 }  // namespace
 
 Decoded<ForwardBuffers> decode_forward(const Call& raw) {
-  Decoder call(raw, /*takes_pages=*/true);
+  Decoder call(raw, kForwardOperands, /*takes_pages=*/true);
   const Problem& problem = call.problem;
-  call.read_per_entry_operands();
-  call.read_per_token_operands();
-  call.read_page_table();
   return call.with(ForwardBuffers{
       .query = call.query,
       .key = call.key,
@@ -268,32 +319,37 @@ Decoded<ForwardBuffers> decode_forward(const Call& raw) {
 }
 
 Decoded<BackwardBuffers> decode_backward(const Call& raw) {
-  Decoder call(raw, /*takes_pages=*/false);
+  Decoder call(raw, kBackwardOperands, /*takes_pages=*/false);
   const Problem& problem = call.problem;
   BackwardBuffers buffers{};
   buffers.query = call.query;
   buffers.key = call.key;
   buffers.value = call.value;
-  buffers.out = call.array(call.operand("out"), problem.out_layout());
-  buffers.lse = call.per_row(call.operand("lse"));
-  buffers.d_out = call.array(call.operand("d_out"), problem.out_layout());
-  call.read_per_entry_operands();
-  if (call.has(kLseCotangent)) buffers.d_lse = call.per_row(call.operand("d_lse"));
-  call.read_per_token_operands();
-  if (call.has(kLseRemainder)) buffers.lse_remainder = call.per_row(call.operand("lse_remainder"));
+  buffers.out = call.array(call.given("out"), problem.out_layout());
+  buffers.lse = call.per_row(call.given("lse"));
+  buffers.d_out = call.array(call.given("d_out"), problem.out_layout());
+  buffers.d_lse = call.per_row_if_given("d_lse");
+  buffers.lse_remainder = call.per_row_if_given("lse_remainder");
   if (!problem.bias != !buffers.lse_remainder) reject("bias and lse_remainder must come together");
-  buffers.gains = call.per_entry(kGains, "gains");
+  buffers.gains = call.per_entry("gains");
   if (buffers.gains && problem.element_type != ElementType::kFloat16)
     reject("only float16 has gains");
-  buffers.query_gradient_scales = call.per_entry(kQueryGradientScales, "query_gradient_scales");
+  buffers.query_gradient_scales = call.per_entry("query_gradient_scales");
 
   buffers.d_query = call.array(call.result("d_query"), problem.query_layout());
   buffers.d_key = call.array(call.result("d_key"), problem.key_layout());
   buffers.d_value = call.array(call.result("d_value"), problem.value_layout());
-  if (call.has(kDelta)) buffers.delta = call.per_row(call.result("delta"));
-  if (call.has(kBiasGradient)) buffers.d_bias = call.bias_gradient();
-  if (call.has(kCentring)) buffers.centring = call.centring();
+  if (call.wants("delta")) buffers.delta = call.per_row(call.result("delta"));
+  if (call.wants("d_bias")) buffers.d_bias = call.bias_gradient();
+  if (call.wants("row_sums")) buffers.centring = call.centring();
   return call.with(buffers);
+}
+
+void require_aligned_heads(const Problem& problem) {
+  for (const int size : {problem.head_size, problem.value_head_size}) {
+    if (size % kGpuHeadSizeMultiple == 0) continue;
+    reject("on a GPU, head sizes must be multiples of 8, not " + std::to_string(size));
+  }
 }
 
 AnyBuffer decode_workspace(const Call& call, size_t declared) {

@@ -11,11 +11,10 @@
 // the query and their own gradients; see Problem. With a page table, which only the forward target
 // takes, they are (pages, page size, heads, head size), perhaps with that batch in front.
 //
-//   required attributes  optional_operands u32, scale f32, lower i32, upper i32
-//   optional attributes  optional_results u32, soft_cap f32, dropout_threshold u32,
-//                        dropout_gain f32, reproducible bool, full_precision bool, family i32,
-//                        key_sharers i32, fp8 bool, rescale_always bool, rounding i32,
-//                        is_part bool
+// The attributes are those of core/options.h, and these, of which only the first is required:
+//
+//   optional_operands u32, optional_results u32, dropout_threshold u32, dropout_gain f32,
+//   family i32, key_sharers i32, rounding i32, rescale_always bool (which has no effect)
 #pragma once
 
 #include <cstdint>
@@ -32,34 +31,41 @@ namespace jax_attn::ffi {
 
 namespace xla_ffi = ::xla::ffi;
 
-// The bits of the attribute `optional_operands`. Those that are set follow in this order.
-enum OptionalOperand : uint32_t {
-  kScales = 1 << 0,
-  kQueryLengths = 1 << 1,
-  kKeyLengths = 1 << 2,
-  kBands = 1 << 3,
-  kLseCotangent = 1 << 4,
-  kQueryOffsets = 1 << 5,
-  kKeyOffsets = 1 << 6,
-  kQuerySegments = 1 << 7,
-  kKeySegments = 1 << 8,
-  kSinks = 1 << 9,
-  kMask = 1 << 10,
-  kBias = 1 << 11,
-  kQueryWords = 1 << 12,
-  kKeyWords = 1 << 13,
-  kLseRemainder = 1 << 14,
-  kPageTable = 1 << 15,
-  kGains = 1 << 16,
-  kQueryGradientScales = 1 << 17,
+// These tables are the one place that has the order. Python reads them from jax_attn._plan.
+inline constexpr const char* kForwardOperands[] = {"query", "key", "value"};
+inline constexpr const char* kBackwardOperands[] = {"query", "key", "value", "out", "lse", "d_out"};
+
+struct OptionalPart {
+  const char* name;
+  Feature feature;
 };
 
-// Likewise, of the backward target's `optional_results`.
-enum OptionalResult : uint32_t {
-  kDelta = 1 << 0,
-  kBiasGradient = 1 << 1,
-  kCentring = 1 << 2,  // row_sums, centres, centre_of_query and, with a soft cap, cap_sums
+// Those whose bit is set in the attribute `optional_operands` follow, in this order.
+inline constexpr OptionalPart kOptionalOperands[] = {
+    {"scales", kNoFeature},
+    {"query_lengths", kNoFeature},
+    {"key_lengths", kNoFeature},
+    {"bands", kNoFeature},
+    {"d_lse", kNoFeature},
+    {"query_offsets", kNoFeature},
+    {"key_offsets", kNoFeature},
+    {"query_segments", kSegments},
+    {"key_segments", kSegments},
+    {"sinks", kNoFeature},
+    {"mask", kMask},
+    {"bias", kBias},
+    {"query_words", kDropout},
+    {"key_words", kDropout},
+    {"lse_remainder", kNoFeature},
+    {"page_table", kPages},
+    {"gains", kNoFeature},
+    {"query_gradient_scales", kNoFeature},
 };
+
+// Likewise for the backward target's `optional_results`. With `row_sums` come `centres`,
+// `centre_of_query` and, if a score mod is nonlinear, `slope_sums`.
+inline constexpr OptionalPart kOptionalResults[] = {
+    {"delta", kNoFeature}, {"d_bias", kBias}, {"row_sums", kNoFeature}};
 
 struct Call {
   xla_ffi::RemainingArgs operands;
@@ -82,6 +88,10 @@ struct Decoded {
 // Both check every shape and type, and throw if one is wrong.
 Decoded<ForwardBuffers> decode_forward(const Call& call);
 Decoded<BackwardBuffers> decode_backward(const Call& call);
+
+// A GPU kernel needs every head to start on 16 bytes, so Python pads the head sizes.
+inline constexpr int kGpuHeadSizeMultiple = 8;
+void require_aligned_heads(const Problem& problem);
 
 // The result that follows the first `declared` ones.
 xla_ffi::AnyBuffer decode_workspace(const Call& call, size_t declared);

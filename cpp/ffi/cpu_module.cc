@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "cpu/dispatch.h"
+#include "cpu/plan.h"
 #include "ffi/call.h"
 #include "ffi/module.h"
 
@@ -14,6 +15,7 @@ xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets re
                       xla_ffi::Dictionary attributes, xla_ffi::ThreadPool pool) {
   return report_errors([&] {
     const auto decoded = decode({operands, results, attributes});
+    cpu::plan(decoded.problem).require_kernel();
     run(decoded.problem, decoded.buffers,
         {.threads = static_cast<int>(pool.num_threads()),
          .schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});

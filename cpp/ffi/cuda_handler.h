@@ -1,33 +1,39 @@
 // From an FFI call to the CUDA back end.
 #pragma once
 
-#include "cuda/dispatch.h"
+#include "cuda/host/plan.h"
+#include "cuda/host/runtime.h"
 #include "ffi/call.h"
 #include "ffi/swiglu_call.h"
 
 namespace jax_attn::ffi {
 
-inline cuda::LaunchContext context_of(const Call& call, size_t results, cudaStream_t stream,
-                                      int device) {
-  const xla_ffi::AnyBuffer workspace = decode_workspace(call, results);
-  return {cuda::Device::describe(device), stream,
-          gpu::Workspace(workspace.untyped_data(), workspace.size_bytes())};
+inline gpu::Workspace workspace_of(const Call& call, size_t results) {
+  const xla_ffi::AnyBuffer buffer = decode_workspace(call, results);
+  return {buffer.untyped_data(), static_cast<int64_t>(buffer.size_bytes())};
 }
 
-template <auto decode, auto run>
-void run_on_cuda(const Call& call, cudaStream_t stream, int device) {
+template <auto decode>
+void cuda_attention(const Call& call, cudaStream_t stream, int ordinal) {
   const auto decoded = decode(call);
-  run(decoded.problem, decoded.buffers, decoded.family,
-      context_of(call, decoded.results, stream, device));
+  require_aligned_heads(decoded.problem);
+  cuda::DeviceStream target(stream);
+  cuda::run(decoded.problem, decoded.buffers,
+            {cuda::describe_device(ordinal), decoded.family, &target,
+             workspace_of(call, decoded.results)})
+      .require_kernel();
 }
 
-inline void cuda_adaln_swiglu(const Call& call, cudaStream_t stream, int device) {
+inline void cuda_adaln_swiglu(const Call& call, cudaStream_t stream, int ordinal) {
   const DecodedSwiglu decoded = decode_swiglu(call);
-  cuda::adaln_swiglu(decoded.call, decoded.block_scales, decoded.family,
-                     context_of(call, kSwigluResults, stream, device));
+  cuda::DeviceStream target(stream);
+  cuda::run(
+      decoded.call, decoded.block_scales,
+      {cuda::describe_device(ordinal), decoded.family, &target, workspace_of(call, kSwigluResults)})
+      .require_kernel();
 }
 
-inline constexpr auto cuda_forward = run_on_cuda<decode_forward, cuda::forward>;
-inline constexpr auto cuda_backward = run_on_cuda<decode_backward, cuda::backward>;
+inline constexpr auto cuda_forward = cuda_attention<decode_forward>;
+inline constexpr auto cuda_backward = cuda_attention<decode_backward>;
 
 }  // namespace jax_attn::ffi

@@ -1,4 +1,8 @@
 // jax_attn._cuda: the CUDA back end's FFI targets.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "cuda/host/registry.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/module.h"
 #include "ffi/probe_call.h"
@@ -35,5 +39,6 @@ NB_MODULE(_cuda, module) {
                                 {ffi::kSwigluTarget, ffi::kSwiglu},
                                 {"jax_attn_exp2_probe_v1", ffi::kExp2Probe}});
   module.attr("architectures") = JAX_ATTN_ARCHITECTURES;
+  module.def("kernels", cuda::registered_kernels);
   module.attr("cuda_version") = CUDART_VERSION;
 }

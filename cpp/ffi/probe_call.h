@@ -5,7 +5,7 @@
 //   attributes  optional_operands u32, form i32, steps i32
 #pragma once
 
-#include "cuda/probes/exp2.h"
+#include "cuda/host/probe.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
@@ -18,9 +18,9 @@ inline void cuda_exp2_probe(const Call& call, cudaStream_t stream, int device) {
       .steps = reader.attribute<int32_t>("steps"),
       .first = reader.operand("first").data<float>(DataType::F32, {Exp2Probe::kNumbers}),
       .last = reader.result("last").data<float>(DataType::F32, {Exp2Probe::kNumbers}),
-      .cycles = reader.result("cycles").data<uint32_t>(DataType::U32, {Exp2Probe::kMostBlocks})};
+      .cycles = reader.result("cycles").data<uint32_t>(DataType::U32, {Exp2Probe::kMaxBlocks})};
   reader.finish();
-  probes::run(probe, cuda::Device::describe(device), stream);
+  cuda::run_probe(probe, cuda::describe_device(device), stream);
 }
 
 }  // namespace jax_attn::ffi

@@ -1,4 +1,4 @@
-// Takes a call's attributes, operands and results in order, and checks their types and shapes.
+// Takes a call's attributes, operands and results, and checks their types and shapes.
 #pragma once
 
 #include <algorithm>
@@ -81,7 +81,7 @@ class NamedBuffer {
 class Reader {
  public:
   explicit Reader(const Call& call) : call_(call) {
-    unread_operands_ = attribute<uint32_t>("optional_operands");
+    unread_operands_ = operand_bits_ = attribute<uint32_t>("optional_operands");
     unread_results_ = attribute<uint32_t>("optional_results", 0);
   }
 
@@ -96,9 +96,13 @@ class Reader {
     return *value;
   }
 
-  NamedBuffer operand(const char* name) {
-    const auto buffer = call_.operands.get<AnyBuffer>(operands_read_++);
+  NamedBuffer operand(const char* name) { return operand_at(operands_read_, name); }
+
+  // Out of order. Each may be read once.
+  NamedBuffer operand_at(size_t index, const char* name) {
+    const auto buffer = call_.operands.get<AnyBuffer>(index);
     if (buffer.has_error()) reject(std::string("the operand ") + name + " is missing");
+    ++operands_read_;
     return {*buffer, name};
   }
 
@@ -108,10 +112,11 @@ class Reader {
     return {**buffer, name};
   }
 
-  // Whether it is the next one. Each may be asked once.
+  // By their bits in `optional_operands` and `optional_results`. Each may be asked once.
   bool has_operand(uint32_t bit) { return take(unread_operands_, bit); }
-  bool has(OptionalOperand which) { return has_operand(which); }
-  bool has(OptionalResult which) { return take(unread_results_, which); }
+  bool has_result(uint32_t bit) { return take(unread_results_, bit); }
+
+  int optional_operands_before(uint32_t bit) const { return count_ones(operand_bits_ & (bit - 1)); }
 
   // Returns the number of results read.
   size_t finish() const {
@@ -130,6 +135,7 @@ class Reader {
   }
 
   const Call& call_;
+  uint32_t operand_bits_;
   uint32_t unread_operands_;
   uint32_t unread_results_;
   size_t attributes_read_ = 0;

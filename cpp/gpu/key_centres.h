@@ -18,7 +18,7 @@ struct CentreParams {
 };
 
 struct CentreStorage {
-  QueryBits viewers[KeySample::kMostKeys];
+  QueryBits viewers[KeySample::kMaxKeys];
 };
 
 // A thread takes a word of channels at a time. In place of a key that does not count it loads the

@@ -8,13 +8,8 @@
 
 #include "core/partial_results.h"
 #include "core/portability.h"
-#include "gpu/workspace.h"
 
 namespace jax_attn::gpu {
-
-inline PartialResults take_partials(Workspace& workspace, const Problem& problem, int64_t rows) {
-  return {workspace.take<float>(rows * problem.value_head_size), workspace.take<LogSum>(rows)};
-}
 
 struct MergeShape {
   static constexpr int kLanes = 16, kGroups = 16, kThreads = kLanes * kGroups;

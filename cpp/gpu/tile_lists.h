@@ -5,7 +5,7 @@
 
 namespace jax_attn::gpu {
 
-inline constexpr int kMostListWarps = 16;
+inline constexpr int kMaxListWarps = 16;
 
 // In a round, each warp tests so many tiles a lane, whose loads then overlap.
 inline constexpr int kWarpWords = 4;
@@ -15,13 +15,14 @@ struct ListParams {
   Jobs jobs;
   int warps;
 
-  static ListParams of(const Problem& problem, const Jobs& jobs, int lanes) {
-    return {problem, jobs, lesser(ceil_div(jobs.list_size, kWarpWords * lanes), kMostListWarps)};
+  JAX_ATTN_INLINE static ListParams of(const Problem& problem, const Jobs& jobs, int lanes) {
+    return {problem, jobs,
+            lesser(ceil_div(jobs.list_size, kWarpWords * lanes), int{kMaxListWarps})};
   }
 };
 
 struct ListStorage {
-  int counts[kMostListWarps];
+  int counts[kMaxListWarps];
 };
 
 // A block lists one job's tiles, in their order.

@@ -18,7 +18,7 @@ struct TileShape {
 };
 
 // One held tile, for `heads_per_item` query heads from `head`.
-struct Plan {
+struct Task {
   Sequence sequence;
   TilePlace place;
   int head;
@@ -63,31 +63,31 @@ struct WorkList {
 
   // `shape` is a constant of the kernel, and so is not a member. `kMayHaveMap` likewise.
   template <bool kMayHaveMap>
-  JAX_ATTN_INLINE Plan plan(const Problem& problem, TileShape shape, int index) const {
+  JAX_ATTN_INLINE Task task(const Problem& problem, TileShape shape, int index) const {
     const WorkItem item = schedule[index];
     const int head = item.head * heads_per_item;
     const TilePlace place =
         tables.order ? tables.order[row(item.batch, head, item.tile)] : TilePlace{0, item.tile};
     const HeldTile tile = TileSlots{problem, shape.side, shape.held}.tile_at(item.batch, place);
-    Plan plan{tile.sequence, place, head, tile.rows.begin, 0, problem.scale(item.batch)};
+    Task task{tile.sequence, place, head, tile.rows.begin, 0, problem.scale(item.batch)};
     if (kMayHaveMap && tables.map) {
       JAX_ATTN_NO_UNROLL
       for (int i = 0; i < heads_per_item; ++i) {
-        plan.steps += tables.steps[row(item.batch, head + i, place.tile)];
+        task.steps += tables.steps[row(item.batch, head + i, place.tile)];
       }
     } else {
-      plan.steps = heads_per_item * stream<false>(plan, shape, head).candidates();
+      task.steps = heads_per_item * stream<false>(task, shape, head).candidates();
     }
-    return plan;
+    return task;
   }
 
   // For a kernel that can write partial results. A part ends its keys early and takes fewer steps,
-  // so nothing that follows the plan needs to know.
+  // so nothing that follows the task needs to know.
   template <bool kMayHaveMap>
-  JAX_ATTN_INLINE Plan plan_or_part(const Problem& problem, TileShape shape, int index) const {
+  JAX_ATTN_INLINE Task task_or_part(const Problem& problem, TileShape shape, int index) const {
     const uint32_t within_tail = index - tail.first_item;
     const bool is_part = within_tail < uint32_t(tail.all_parts());
-    Plan own = plan<kMayHaveMap>(problem, shape,
+    Task own = task<kMayHaveMap>(problem, shape,
                                  is_part ? tail.first_item + within_tail % tail.items : index);
     if (!is_part) return own;
     const Interval steps = tail.steps_of(within_tail / tail.items, own.steps);
@@ -101,27 +101,34 @@ struct WorkList {
   }
 
   template <bool kMayHaveMap>
-  JAX_ATTN_INLINE TileStream stream(const Plan& plan, TileShape shape, int head) const {
-    const Visibility visibility = plan.sequence.with_rows(shape.side);
-    const Interval seen = visibility.seen_by_any(Interval::of_size(plan.first_row, shape.held));
+  JAX_ATTN_INLINE TileStream stream(const Task& task, TileShape shape, int head) const {
+    const Visibility visibility = task.sequence.with_rows(shape.side);
+    const Interval seen = visibility.seen_by_any(Interval::of_size(task.first_row, shape.held));
     if (anchor == Anchor::kBand) return TileStream::covering(seen, shape.streamed);
     const MapWord* const map =
         kMayHaveMap && tables.map
-            ? tables.map + row(plan.sequence.batch, head, plan.place.tile) * tables.row_words
+            ? tables.map + row(task.sequence.batch, head, task.place.tile) * tables.row_words
             : nullptr;
     return TileStream::within({visibility.columns, shape.streamed}, seen, map);
   }
 
-  // Of one of the plan's heads, whose stream has not begun.
+  // Of one of the task's heads, whose stream has not begun.
   template <bool kMayHaveMap>
-  JAX_ATTN_INLINE int steps(const Plan& plan, int head, const TileStream& stream) const {
+  JAX_ATTN_INLINE int steps(const Task& task, int head, const TileStream& stream) const {
     if (!kMayHaveMap || !tables.map) return stream.candidates();
-    return tables.steps[row(plan.sequence.batch, head, plan.place.tile)];
+    return tables.steps[row(task.sequence.batch, head, task.place.tile)];
   }
 
   JAX_ATTN_INLINE int64_t row(int batch, int head, int slot) const {
     return tables.plane(batch, head) * schedule.tiles + slot;
   }
+};
+
+// The work of a persistent kernel. A block starts with the item of its own index, and claims the
+// others in the list's order.
+struct WorkSource {
+  WorkList list;
+  int* claimed;  // zero at launch; null when every item has a block of its own
 };
 
 }  // namespace jax_attn::gpu

@@ -3,13 +3,12 @@
 ask_python(hip_command "${PROJECT_SOURCE_DIR}/tools/hip_compiler.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS tools/hip_compiler.py)
 
-add_extension(_rocm cpp/ffi/rocm_module.cc cpp/rocm/dispatch.cc cpp/rocm/runtime.cc
-              cpp/rocm/gfx942/launch.cc)
-target_compile_options(_rocm PRIVATE -Wno-unknown-pragmas)
-target_link_libraries(_rocm PRIVATE ${CMAKE_DL_LIBS})
+add_extension(_rocm cpp/ffi/rocm_module.cc cpp/rocm/runtime.cc)
+target_link_libraries(_rocm PRIVATE launchers ${CMAKE_DL_LIBS})
 
 # Clang writes no list of dependencies when it compiles for the device alone.
 file(GLOB_RECURSE headers cpp/core/*.h cpp/gpu/*.h cpp/rocm/*.h)
+list(FILTER headers EXCLUDE REGEX "/host/")
 
 foreach(name forward backward decoding passes)
   set(source "${PROJECT_SOURCE_DIR}/cpp/rocm/gfx942/${name}.hip")

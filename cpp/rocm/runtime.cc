@@ -9,8 +9,6 @@
 #include <string_view>
 #include <utility>
 
-#include "gpu/work_count.h"
-
 namespace jax_attn::rocm {
 namespace {
 
@@ -54,7 +52,7 @@ class Hip {
   using GetFunction = Status(Function*, Module, const char* name);
   using Launch = Status(Function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z,
                         unsigned threads_x, unsigned threads_y, unsigned threads_z,
-                        unsigned lds_bytes, Stream, void** arguments, void** extra);
+                        unsigned lds_bytes, HipStream, void** arguments, void** extra);
 
  public:
   Describe* const describe = find<Describe>("hipGetErrorString");
@@ -81,9 +79,9 @@ int attribute(Attribute which, int ordinal) {
 }
 
 // A module belongs to the device that is current when it is loaded, and stays for good.
-Function find_kernel(const CodeObject& code, const std::string& name, int device) {
+Function find_kernel(const CodeImage& code, const std::string& name, int device) {
   static std::mutex mutex;
-  static std::map<std::pair<int, const CodeObject*>, Module> modules;
+  static std::map<std::pair<int, const CodeImage*>, Module> modules;
   static std::map<std::pair<int, std::string>, Function> kernels;
   const std::lock_guard lock(mutex);
   if (const auto found = kernels.find({device, name}); found != kernels.end()) return found->second;
@@ -91,7 +89,7 @@ Function find_kernel(const CodeObject& code, const std::string& name, int device
   if (!modules.contains({device, &code})) {
     Module module;
     check(hip().set_device(device), "selecting the device");
-    check(hip().load_module(&module, code.image), "loading the gfx942 kernels");
+    check(hip().load_module(&module, code.data), "loading the gfx942 kernels");
     modules[{device, &code}] = module;
   }
   Function kernel;
@@ -101,20 +99,20 @@ Function find_kernel(const CodeObject& code, const std::string& name, int device
 
 }  // namespace
 
-Device Device::describe(int ordinal) {
-  return {ordinal, 10 * attribute(kMajor, ordinal) + attribute(kMinor, ordinal),
+Device describe_device(int ordinal) {
+  return {10 * attribute(kMajor, ordinal) + attribute(kMinor, ordinal),
           attribute(kComputeUnits, ordinal)};
 }
 
-void LaunchContext::launch_with(const CodeObject& code, const std::string& kernel, Grid grid,
-                                void* argument, size_t bytes) const {
-  // HIP counts a grid in threads, and in 32 bits.
-  const int blocks = gpu::checked_work_count(grid.blocks, UINT32_MAX / grid.threads);
+void DeviceStream::launch(CodeObject code, const std::string& kernel, Grid grid, void* params,
+                          size_t bytes) {
+  const CodeImage* const images[] = {&forward_image, &backward_image, &decoding_image,
+                                     &passes_image};
   enum Tag : uintptr_t { kBuffer = 1, kBufferSize, kEnd };
   const auto tag = [](Tag which) { return reinterpret_cast<void*>(which); };
-  void* extra[] = {tag(kBuffer), argument, tag(kBufferSize), &bytes, tag(kEnd)};
-  check(hip().launch(find_kernel(code, kernel, device.ordinal), blocks, 1, 1, grid.threads, 1, 1, 0,
-                     stream, nullptr, extra),
+  void* extra[] = {tag(kBuffer), params, tag(kBufferSize), &bytes, tag(kEnd)};
+  check(hip().launch(find_kernel(*images[int(code)], kernel, ordinal_), grid.blocks, 1, 1,
+                     grid.threads, 1, 1, 0, stream_, nullptr, extra),
         kernel);
 }
 

@@ -7,45 +7,33 @@
 #include <cstdint>
 #include <string>
 
-#include "gpu/workspace.h"
+#include "rocm/context.h"
 
 namespace jax_attn::rocm {
 
-using Stream = struct ihipStream_t*;
+using HipStream = struct ihipStream_t*;
 
-struct Device {
-  int ordinal;
-  int generation;  // 94 for gfx942
-  int compute_units;
+Device describe_device(int ordinal);
 
-  static Device describe(int ordinal);
-};
-
-// The compiled kernels of one source file. The build embeds them.
-struct CodeObject {
-  const unsigned char* image;
+// The build embeds these, one for each CodeObject.
+struct CodeImage {
+  const unsigned char* data;
   size_t bytes;
 };
 
-struct Grid {
-  int64_t blocks;
-  int threads;
-};
+extern const CodeImage forward_image, backward_image, decoding_image, passes_image;
 
-struct LaunchContext {
-  Device device;
-  Stream stream;
-  gpu::Workspace workspace;
+// A code object is loaded at its first use on a device.
+class DeviceStream final : public Stream {
+ public:
+  DeviceStream(int ordinal, HipStream stream) : ordinal_(ordinal), stream_(stream) {}
 
-  // A kernel has one argument. A code object is loaded at its first use on a device.
-  template <class Params>
-  void launch(const CodeObject& code, const std::string& kernel, Grid grid, Params params) const {
-    launch_with(code, kernel, grid, &params, sizeof(params));
-  }
+  void launch(CodeObject code, const std::string& kernel, Grid grid, void* params,
+              size_t bytes) override;
 
  private:
-  void launch_with(const CodeObject& code, const std::string& kernel, Grid grid, void* argument,
-                   size_t bytes) const;
+  int ordinal_;
+  HipStream stream_;
 };
 
 }  // namespace jax_attn::rocm

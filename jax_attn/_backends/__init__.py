@@ -1,4 +1,4 @@
-"""What each platform's kernels accept and need. A handler cannot fall back, so Python asks."""
+"""The platforms. A handler cannot fall back to plain JAX, so lowering asks their plans first."""
 
 from jax_attn._backends.base import KERNEL_DTYPES, Backend, CpuBackend, local_platform
 from jax_attn._backends.cuda import CudaBackend

@@ -1,20 +1,23 @@
-"""The questions that lowering asks of a platform."""
+"""How lowering asks a platform's plan (cpp/core/plan.h), and how it makes the call."""
 
 import abc
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jax_attn import _native
-from jax_attn._operands import Arrays
-from jax_attn._options import Options
+from jax_attn._backends import native
+from jax_attn._backends.convention import Call
+from jax_attn._spec.operands import ceil_div
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
+Device = Any  # one of the classes of jax_attn._plan
+
 
 def local_devices(platform: str) -> list[Any]:
-    """With none, a program is being lowered for a GPU elsewhere, which is assumed to fit."""
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
@@ -30,49 +33,77 @@ def local_platform() -> str:
 
 
 class Backend(abc.ABC):
-    """Kernels that take every call as it is, and need no workspace."""
-
-    caveat: str | None = None  # that is given once, when a call takes them
+    caveat: str | None = None  # that is given once, when a call takes its kernels
     target_prefix = "jax_attn"
-    head_size_multiple = 1
+    head_size_multiple: int = native.plan.gpu_head_size_multiple
     parallel_tiles = 64  # that are enough to occupy the device
 
     @abc.abstractmethod
     def describe(self) -> str:
         """The name of the kernels in use."""
 
+    @abc.abstractmethod
+    def present_devices(self) -> list[Device]:
+        """With none, a program is being lowered for a device elsewhere."""
+
+    def usual_devices(self) -> list[Device]:
+        """Those that an exported program may meet, the most capable first."""
+        return []
+
     def device_refusal(self) -> str | None:
         """Why no kernel runs on this machine's devices, if none does."""
         return None
 
-    def call_refusal(self, operands: Arrays, options: Options) -> str | None:
-        """Why none takes such a call."""
-        return None
-
-    def refusal(self, operands: Arrays, options: Options) -> str | None:
-        return self.device_refusal() or self.call_refusal(operands, options)
-
-    def fp8_refusal(self) -> str | None:
-        """Likewise in FP8, for a call that `refusal` lets pass."""
-        return "only NVIDIA GPUs have such kernels"
-
-    def swiglu_refusal(self, format: str | None = None) -> str | None:
-        return "only NVIDIA GPUs have kernels for adaln_swiglu"
-
     def attributes(self) -> dict[str, Any]:
-        return {}
-
-    def swiglu_attributes(self) -> dict[str, Any]:
+        """That every call on this platform has."""
         return {}
 
     def opt_in_family(self) -> str | None:
         """Kernels for this machine's devices that are taken only if JAX_ATTN_KERNELS names them."""
         return None
 
-    def workspace_floats(self, operation: str, operands: Arrays, options: Options) -> int | None:
-        return None
+    def plans(self, call: Call, devices: Sequence[Device]) -> list[Any]:
+        described = call.described(self.attributes())
+        return [device.plan(call.operation, described) for device in devices]
+
+    def refusal(self, call: Call) -> str | None:
+        """Every present device must have a kernel. Without any, one of the usual ones must."""
+        if present := self.present_devices():
+            return next((plan.refusal for plan in self.plans(call, present) if plan.refusal), None)
+        plans = self.plans(call, self.usual_devices())
+        return None if any(plan.kernel for plan in plans) else plans[0].refusal
+
+    def workspace_floats(self, call: Call, bound: Callable[[], Any]) -> Any:
+        """An exported program freezes this, so it covers the usual devices too."""
+        if call.is_symbolic():
+            return bound()
+        plans = self.plans(call, [*self.present_devices(), *self.usual_devices()])
+        if not any(plan.kernel for plan in plans):
+            raise ValueError(plans[0].refusal)
+        return max(ceil_div(max(plan.workspace_bytes for plan in plans), 4), 1)
+
+    def target(self, operation: str) -> str:
+        return f"{self.target_prefix}_{operation}_v1"
+
+    def bind(self, call: Call, workspace_bound: Callable[[], Any]) -> Sequence[Array]:
+        """`workspace_bound()` gives the floats of workspace for symbolic sizes."""
+        types = list(call.results)
+        if (floats := self.workspace_floats(call, workspace_bound)) is not None:
+            types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
+        results = jax.ffi.ffi_call(self.target(call.operation), types)(
+            *call.operands, **call.attributes, **self.attributes()
+        )
+        return results[: len(call.results)]
 
 
 class CpuBackend(Backend):
+    head_size_multiple = 1
+
     def describe(self) -> str:
-        return f"cpu ({_native.cpu.instruction_sets()[0]})"
+        return f"cpu ({native.cpu.instruction_sets()[0]})"
+
+    def present_devices(self) -> list[Device]:
+        return [native.plan.CpuDevice()]
+
+    def workspace_floats(self, call: Call, bound: Callable[[], Any]) -> None:
+        return None

@@ -3,7 +3,8 @@
 import argparse
 from collections.abc import Sequence
 
-from jax_attn._cli import bench, check
+from jax_attn._cli import check
+from jax_attn._cli.bench import command as bench
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

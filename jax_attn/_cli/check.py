@@ -11,12 +11,21 @@ from typing import Any
 
 import jax
 
-import jax_attn
-from jax_attn._backends import BACKENDS, KERNEL_DTYPES, NoKernelError, RocmBackend, local_platform
-from jax_attn._cli import accuracy, contestants, decoding
-from jax_attn._cli.decoding import Decoding
-from jax_attn._cli.swiglu import Swiglu
-from jax_attn._cli.workloads import Workload
+from jax_attn._backends import (
+    BACKENDS,
+    KERNEL_DTYPES,
+    NoKernelError,
+    RocmBackend,
+    convention,
+    local_platform,
+)
+from jax_attn._cli.bench import accuracy, contestants, decoding
+from jax_attn._cli.bench.decoding import Decoding
+from jax_attn._cli.bench.swiglu import Swiglu
+from jax_attn._cli.bench.workloads import Workload
+from jax_attn._mlp.kernel_call import format_refusal
+from jax_attn._spec.options import Options
+from jax_attn._version import __version__
 
 _WORKLOADS = (
     Workload("dense", 2, 384, 4, 4, 64),
@@ -70,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(_: argparse.Namespace) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for a child
-    print(f"jax_attn {jax_attn.__version__}, JAX {jax.__version__}")
+    print(f"jax_attn {__version__}, JAX {jax.__version__}")
     print(f"device:  {jax.local_devices()[0].device_kind}")
     backend = BACKENDS.get(local_platform())
     if backend is None:
@@ -99,14 +108,20 @@ def run(_: argparse.Namespace) -> int:
         passed += [_judge(workload) for workload in _OF_FEWER_FEATURES]
     if isinstance(backend, RocmBackend):
         passed += [_judge(workload) for workload in _ROUNDINGS]
-    if not backend.fp8_refusal():
+    if not backend.refusal(_call_in_fp8()):
         passed += [_judge(workload) for workload in _IN_FP8]
-    if not backend.swiglu_refusal():
+    if not format_refusal(backend, None):
         passed += _judge_swiglu()
     print(f"\n{sum(passed)} of {len(passed)} checks passed")
     if (family := backend.opt_in_family()) and "JAX_ATTN_KERNELS" not in os.environ:
         passed.append(_try_in_a_child(family))
     return 0 if all(passed) else 1
+
+
+def _call_in_fp8() -> convention.Call:
+    tokens = jax.ShapeDtypeStruct((1, 1, 1, 64), "bfloat16")
+    operands = dict.fromkeys(("query", "key", "value"), tokens)
+    return convention.smallest_like("forward", operands, Options(quantize="fp8"))
 
 
 def _training_errors(workload: Workload) -> list[float]:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._conversions import as_floats, as_int32
 from jax_attn._mlp import weights
 from jax_attn._mlp.primitive import TARGET, swiglu
 from jax_attn._mlp.weights import QuantizedWeight, quantize_weight
-from jax_attn._operands import Arrays
 from jax_attn._sharding import manual
+from jax_attn._spec.conversions import as_floats, as_int32
+from jax_attn._spec.operands import Arrays
 
 __all__ = ["TARGET", "adaln_swiglu", "as_operands", "quantize_weight", "swiglu"]
 

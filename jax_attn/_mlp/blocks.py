@@ -1,6 +1,6 @@
 """The quantisers with a scale for each block of terms, in plain JAX.
 
-cpp/cuda/sm100/block_quantiser.cu gives the same bits. Devices round the quotients of floats
+cpp/cuda/device/sm100/swiglu/quantiser.h gives the same bits. Devices round the quotients of floats
 differently, so nothing here depends on one.
 """
 
@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jax_attn._mlp import float8
-from jax_attn._workspace import ceil_div
+from jax_attn._spec.operands import ceil_div
 
 MXFP8_BLOCK, NVFP4_BLOCK = 32, 16
 TILE_ROWS, TILE_BLOCKS = 128, 4

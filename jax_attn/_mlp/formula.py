@@ -21,8 +21,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jax_attn._mlp import blocks, float8
-from jax_attn._operands import Arrays, wide_dtype
-from jax_attn._workspace import ceil_div
+from jax_attn._spec.operands import Arrays, ceil_div, wide_dtype
 
 
 def format_of(operands: dict[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """One call of the kernels, in the convention of cpp/ffi/swiglu_call.h."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,22 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn import _workspace
-from jax_attn._backends import Backend
+from jax_attn._backends import Backend, workspace
+from jax_attn._backends.convention import Call
 from jax_attn._mlp.formula import format_of, result_type
-from jax_attn._operands import Arrays
+from jax_attn._spec.operands import Arrays
 
 _WEIGHTS = ("norm_weight", "weight", "weight_scales", "block_scales", "gains")
 _FORMATS = (None, "fp8", "mxfp8", "nvfp4")  # in the order of cpp/core/swiglu.h
 _SIZE_MULTIPLE = 64
+OPERATION = "adaln_swiglu"
 
 
-def target(backend: Backend | type[Backend]) -> str:
-    return f"{backend.target_prefix}_adaln_swiglu_v1"
-
-
-def refusal(operands: dict[str, Any]) -> str | None:
-    """Why no platform has a kernel for the call, if none has."""
+def refusal(backend: Backend, operands: dict[str, Any]) -> str | None:
+    """The calling convention has only one dtype, and no place for padding."""
+    if reason := format_refusal(backend, format_of(operands)):
+        return reason
     x = operands["x"]
     if x.dtype != jnp.bfloat16:
         return f"the kernels of adaln_swiglu take bfloat16, not {x.dtype}"
@@ -31,6 +31,34 @@ def refusal(operands: dict[str, Any]) -> str | None:
     if any(size % _SIZE_MULTIPLE != 0 for size in sizes):
         return f"the kernels of adaln_swiglu take D and F that are multiples of 64, not {sizes}"
     return None
+
+
+def format_refusal(backend: Backend, format: str | None) -> str | None:
+    """Why the platform has no kernel for such a weight. It asks about the smallest call."""
+    size, tile_bytes = _SIZE_MULTIPLE, 512
+    block_scales = ((2, 1, 1, tile_bytes), "uint8")
+    weights: dict[str | None, list[Any]] = {
+        None: [((size, 2 * size), "bfloat16")],
+        "fp8": [((2 * size, size), "uint8"), ((2 * size,), "float32")],
+        "mxfp8": [((2 * size, size), "uint8"), block_scales],
+        "nvfp4": [((2 * size, size // 2), "uint8"), block_scales, ((2,), "float32")],
+    }
+    types = [((1, size), "bfloat16"), ((size,), "bfloat16"), *weights[format]]
+    call = _call([jax.ShapeDtypeStruct(*x) for x in types], size, format, 0.0)
+    return backend.device_refusal() or backend.refusal(call)
+
+
+def _call(operands: list[Any], columns: int, format: str | None, epsilon: float) -> Call:
+    """Without a modulation."""
+    x = operands[0]
+    attributes = {
+        "optional_operands": np.uint32(0),
+        "epsilon": np.float32(epsilon),
+        "format": np.int32(_FORMATS.index(format)),
+    }
+    return Call(
+        OPERATION, operands, [jax.ShapeDtypeStruct((x.shape[0], columns), x.dtype)], attributes
+    )
 
 
 def adaln_swiglu(backend: Backend, operands: Arrays, options: float) -> Arrays:
@@ -42,21 +70,12 @@ def adaln_swiglu(backend: Backend, operands: Arrays, options: float) -> Arrays:
     *rows, channels = operands["x"].shape
     norm_weight, *weight = (array.squeeze(range(len(rows))) for array in weights)
     x, out = operands["x"].reshape(-1, channels), result_type("out", operands)
-    format = format_of(operands)
-    types = (
-        jax.ShapeDtypeStruct((x.shape[0], out.shape[-1]), out.dtype),
-        jax.ShapeDtypeStruct((_workspace.swiglu_floats(x.shape, format),), jnp.float32),
-    )
-    flat, _ = jax.ffi.ffi_call(target(backend), types)(
-        x,
-        _as_table(norm_weight),
-        *weight,
-        *(_modulation(operands) if "scale" in operands else ()),
-        optional_operands=np.uint32("scale" in operands),
-        epsilon=np.float32(options),
-        format=np.int32(_FORMATS.index(format)),
-        **backend.swiglu_attributes(),
-    )
+    arrays = [x, _as_table(norm_weight), *weight]
+    call = _call(arrays, out.shape[-1], format_of(operands), options)
+    if "scale" in operands:
+        call.operands.extend(_modulation(operands))
+        call.attributes["optional_operands"] = np.uint32(1)
+    (flat,) = backend.bind(call, functools.partial(workspace.swiglu_floats, x.shape))
     return {"out": flat.reshape(out.shape)}
 
 

@@ -8,13 +8,13 @@ import jax
 from jax import Array
 from jax.interpreters import ad
 
-from jax_attn._backends import BACKENDS, Backend, fall_back, on_gpu
+from jax_attn._backends import BACKENDS, fall_back, on_gpu
 from jax_attn._mlp import formula, kernel_call
 from jax_attn._primitives import batching, lowering
 from jax_attn._primitives.operation import Names, Operation, by_name, nonzero
 from jax_attn._sharding.rows import ByRows
 
-TARGET = kernel_call.target(Backend)
+TARGET = BACKENDS["cuda"].target(kernel_call.OPERATION)
 
 swiglu = Operation(
     "adaln_swiglu",
@@ -44,7 +44,7 @@ def _choose_kernel(platform: str | None, avals: dict[str, Any], options: float) 
     backend = BACKENDS.get(platform or "")
     if backend is None:
         fall_back("this platform has no kernels", required=False, warn=on_gpu())
-    elif reason := backend.swiglu_refusal(formula.format_of(avals)) or kernel_call.refusal(avals):
+    elif reason := kernel_call.refusal(backend, avals):
         fall_back(reason, required=False, warn=platform != "cpu")
     else:
         return lowering.Choice(options, kernel_call.adaln_swiglu, backend)

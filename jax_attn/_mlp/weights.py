@@ -16,10 +16,9 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_attn._conversions import as_array, as_floats
 from jax_attn._mlp import blocks, float8
-from jax_attn._operands import Arrays
-from jax_attn._workspace import ceil_div
+from jax_attn._spec.conversions import as_array, as_floats
+from jax_attn._spec.operands import Arrays, ceil_div
 
 QuantizedWeight = Mapping[str, Mapping[str, ArrayLike]]
 

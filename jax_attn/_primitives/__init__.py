@@ -5,14 +5,16 @@ transpose of that is `backward`. So `grad` is one forward and one backward kerne
 `custom_vjp` this leaves forward mode and higher orders open.
 """
 
-from jax_attn._operands import Arrays, wide_dtype
+from jax_attn._backends import BACKENDS, convention
 from jax_attn._primitives import autodiff, definitions
 from jax_attn._primitives.autodiff import RESIDUAL_NAME
 from jax_attn._primitives.definitions import backward, forward
-from jax_attn._primitives.kernel_call import TARGETS
 from jax_attn._sharding import manual
+from jax_attn._spec.operands import Arrays, wide_dtype
 
 __all__ = ["RESIDUAL_NAME", "TARGETS", "backward", "forward", "prepare"]
+
+TARGETS = tuple(map(BACKENDS["cpu"].target, convention.OPERATIONS))
 
 autodiff.register()
 definitions.register()

@@ -11,8 +11,11 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import ad
 
-from jax_attn import _debugging
-from jax_attn._operands import (
+from jax_attn._primitives.definitions import backward, forward, tangent
+from jax_attn._primitives.operation import Names, Operation, by_name, nonzero
+from jax_attn._sharding import explicit
+from jax_attn._spec import debugging
+from jax_attn._spec.operands import (
     CENTRING,
     DIFFERENTIABLE,
     EXTRA_GRADIENTS,
@@ -23,10 +26,7 @@ from jax_attn._operands import (
     primal,
     sum_to,
 )
-from jax_attn._options import Options
-from jax_attn._primitives.definitions import backward, forward, tangent
-from jax_attn._primitives.operation import Names, Operation, by_name, nonzero
-from jax_attn._sharding import explicit
+from jax_attn._spec.options import Options
 
 RESIDUAL_NAME = "jax_attn_residuals"
 
@@ -54,7 +54,7 @@ def _forward_jvp(
         options = dataclasses.replace(options, quantize=None)
         residuals = _named_forward(inputs, options)
     residuals = residuals | {
-        "lse": checkpoint_name(_debugging.as_bits(residuals["lse"]), RESIDUAL_NAME)
+        "lse": checkpoint_name(debugging.as_bits(residuals["lse"]), RESIDUAL_NAME)
     }
     directions = {
         derivative(name): x

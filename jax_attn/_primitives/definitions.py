@@ -1,28 +1,27 @@
 """The primitives of attention, and which kernels they take."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection
 
 import jax
 
-from jax_attn import _quantize
-from jax_attn._backends import BACKENDS, Backend, fall_back, on_gpu, warn_once
-from jax_attn._operands import (
+from jax_attn._backends import BACKENDS, Backend, convention, fall_back, on_gpu, warn_once
+from jax_attn._primitives import batching, formulas, kernel_call, lowering, quantize
+from jax_attn._primitives.operation import Names, Operation
+from jax_attn._sharding.heads import BY_HEADS
+from jax_attn._sharding.scheme import Types
+from jax_attn._spec.operands import (
     CENTRING,
     REMAINDER,
     RESULTS,
-    Arrays,
     derivative,
     has_whole_batch,
     is_per_score,
     result_type,
     wide_dtype,
 )
-from jax_attn._options import Options
-from jax_attn._primitives import batching, formulas, kernel_call, lowering
-from jax_attn._primitives.operation import Names, Operation
-from jax_attn._sharding.heads import BY_HEADS
-from jax_attn._sharding.scheme import Types
+from jax_attn._spec.options import Options
 
 
 def _forward_results(names: Collection[str], _: Options) -> Names:
@@ -48,9 +47,9 @@ backward = _operation("backward", formulas.backward, _gradients)
 def register() -> None:
     for operation in (forward, tangent, backward):
         batching.register(operation, _shapes_a_result)
-    lowering.register(forward, functools.partial(_choose_kernel, kernel_call.forward))
+    lowering.register(forward, functools.partial(_choose_kernel, "forward"))
     lowering.register(tangent, lambda _, __, options: lowering.Choice(options))
-    lowering.register(backward, functools.partial(_choose_kernel, kernel_call.backward))
+    lowering.register(backward, functools.partial(_choose_kernel, "backward"))
 
 
 def _shapes_a_result(name: str, results: Names) -> bool:
@@ -58,23 +57,30 @@ def _shapes_a_result(name: str, results: Names) -> bool:
 
 
 def _choose_kernel(
-    call: Callable[..., Arrays], platform: str | None, avals: Types, options: Options
+    operation: str, platform: str | None, avals: Types, options: Options
 ) -> lowering.Choice:
-    backend = _choose_backend(platform, avals, options)
+    def call_with(options: Options) -> convention.Call:
+        return convention.smallest_like(operation, avals, options)
+
+    backend = _choose_backend(platform, call_with, dataclasses.replace(options, quantize=None))
     if options.quantize:
-        reason = backend.fp8_refusal() if backend else "the call takes plain JAX"
-        options = _quantize.unless_refused(options, reason)
-    return lowering.Choice(options, call, backend) if backend else lowering.Choice(options)
+        reason = backend.refusal(call_with(options)) if backend else "the call takes plain JAX"
+        options = quantize.unless_refused(options, reason)
+    if backend is None:
+        return lowering.Choice(options)
+    return lowering.Choice(options, getattr(kernel_call, operation), backend)
 
 
-def _choose_backend(platform: str | None, avals: Types, options: Options) -> Backend | None:
+def _choose_backend(
+    platform: str | None, call_with: Callable[[Options], convention.Call], options: Options
+) -> Backend | None:
     if options.in_plain_jax:
         return None
     if platform is None:
         fall_back("this platform has no kernels", required=options.requires_kernel, warn=on_gpu())
         return None
     backend = BACKENDS[platform]
-    if reason := backend.refusal(avals, options):
+    if reason := backend.device_refusal() or backend.refusal(call_with(options)):
         fall_back(reason, required=options.requires_kernel, warn=platform != "cpu")
         return None
     if backend.caveat:

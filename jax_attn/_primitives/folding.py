@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._operands import (
+from jax_attn._spec.operands import (
     Arrays,
     Shape,
     batch_shape,

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn import _centring, _reference
-from jax_attn._operands import (
+from jax_attn._primitives import isolation
+from jax_attn._spec import centring, reference
+from jax_attn._spec.operands import (
     DIFFERENTIABLE,
     EXTRA_GRADIENTS,
     REMAINDER,
@@ -23,8 +24,7 @@ from jax_attn._operands import (
     result_type,
     wide_dtype,
 )
-from jax_attn._options import Options
-from jax_attn._primitives import isolation
+from jax_attn._spec.options import Options
 
 
 def differentiated(names: Collection[str], options: Options) -> list[str]:
@@ -70,7 +70,7 @@ def backward(operands: Arrays, options: Options) -> Arrays:
     named = {derivative(name): x for name, x in gradients.items()}
     if not options.is_part:
         return named
-    named |= _centring.in_plain_jax(out, results["lse"], given, options)
+    named |= centring.in_plain_jax(out, results["lse"], given, options)
     narrow = ("d_key", "d_value", "centres")
     return named | {name: named[name].astype(operands["key"].dtype) for name in narrow}
 
@@ -82,7 +82,7 @@ def _widened(operands: Arrays) -> Arrays:
 
 
 def _results(operands: Arrays, options: Options) -> Arrays:
-    return dict(zip(RESULTS, _reference.chunked_attention(operands, options), strict=True))
+    return dict(zip(RESULTS, reference.chunked_attention(operands, options), strict=True))
 
 
 def _as_function(operands: Arrays, options: Options) -> Callable[[Arrays], tuple[Arrays, Array]]:

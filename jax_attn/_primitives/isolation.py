@@ -10,9 +10,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._operands import Arrays, axes, axis_of
-from jax_attn._options import Options
-from jax_attn._visibility import positions
+from jax_attn._spec.operands import Arrays, axes, axis_of
+from jax_attn._spec.options import Options
+from jax_attn._spec.visibility import positions
 
 Formula = Callable[[Arrays, Options], Arrays]
 

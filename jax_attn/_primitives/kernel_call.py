@@ -1,4 +1,4 @@
-"""One call of a kernel, in the convention of cpp/ffi/call.h, which exported programs store."""
+"""From a primitive's operands to one call of a kernel, and from its results to the primitive's."""
 
 import functools
 from typing import Any
@@ -7,41 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.lax import Precision
 
-from jax_attn import _centring, _debugging, _dropout, _quantize, _visibility
-from jax_attn._backends import KERNEL_DTYPES, Backend
-from jax_attn._operands import Arrays, result_type
-from jax_attn._options import ROUNDINGS, Options
-from jax_attn._primitives import ranges
+from jax_attn._backends import KERNEL_DTYPES, Backend, convention, workspace
+from jax_attn._primitives import quantize, ranges
 from jax_attn._primitives.folding import Folding
-from jax_attn._workspace import ceil_div, packed_sequences
+from jax_attn._spec import centring, debugging, visibility
+from jax_attn._spec.operands import Arrays, ceil_div, packed_sequences, primal, result_type
+from jax_attn._spec.options import Options
 
-_OPERANDS = {
-    "forward": ("query", "key", "value"),
-    "backward": ("query", "key", "value", "out", "lse", "d_out"),
-}
-_OPTIONAL_OPERANDS = (
-    *("scales", "query_lengths", "key_lengths", "bands", "d_lse"),
-    *("query_offsets", "key_offsets", "query_segments", "key_segments", "sinks"),
-    *("mask", "bias", "query_words", "key_words", "lse_remainder", "page_table"),
-    *("gains", "query_gradient_scales"),
-)
-_OPTIONAL_RESULTS = ("delta", "d_bias", "row_sums")
-_WITH_HEAD_SIZE = {*_OPERANDS["backward"], "d_query", "d_key", "d_value", "centres"} - {"lse"}
-_TARGET = "{prefix}_{operation}_v1"
-TARGETS = tuple(_TARGET.format(prefix=Backend.target_prefix, operation=name) for name in _OPERANDS)
+_WITH_HEAD_SIZE = ("query", "key", "value", "out", "centres")  # and their derivatives
 
 _WORD_BITS = 32
 _BIAS_TILE = 64
-_FEWEST_TERMS_OF_A_PART = 16
+_MIN_TERMS_OF_A_PART = 16
 _QUERIES_OF_A_CENTRE = 256  # without a pattern; see cpp/core/key_sample.h
 
 
 def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     call = functools.partial(_forward, backend)
     return (
-        _quantize.in_bounded_memory(call, operands, options)
+        quantize.in_bounded_memory(call, operands, options)
         if options.quantize
         else call(operands, options)
     )
@@ -54,7 +39,7 @@ def _forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
 
 
 def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
-    call = _Call(backend, _debugging.from_bits(operands), options)
+    call = _Call(backend, debugging.from_bits(operands), options)
     operands = call.operands
     wanted = call.types_of("d_query", "d_key", "d_value")
     if "sinks" in options.extra_gradients:
@@ -65,10 +50,10 @@ def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
         operands["gains"] = ranges.gains(operands, options, call.key_sharers)
     if "scales" in operands:
         operands["query_gradient_scales"] = ranges.query_gradient_scales(operands["scales"])
-    centring = _centring_arrays(operands, options)
-    results = call.run("backward", wanted | centring)
+    arrays = _centring_arrays(operands, options)
+    results = call.run("backward", wanted | arrays)
 
-    sums = {name: results.pop(name) for name in centring}
+    sums = {name: results.pop(name) for name in arrays}
     if options.is_part:
         results["d_query"] = results["d_query"].astype(jnp.float32)
     if "scales" in operands:
@@ -106,65 +91,23 @@ class _Call:
         given = {
             name: _for_kernel(name, x, self._padding(name, x)) for name, x in self.operands.items()
         }
-        types = [
-            x.update(shape=(*x.shape[:-1], x.shape[-1] + self._padding(name, x)))
+        types = {
+            name: x.update(shape=(*x.shape[:-1], x.shape[-1] + self._padding(name, x)))
             for name, x in wanted.items()
-        ]
-        if (workspace := backend.workspace_floats(operation, given, options)) is not None:
-            types.append(jax.ShapeDtypeStruct((workspace,), jnp.float32))
-        if options.page_size:
-            given |= {name: _as_pages(given[name], options.page_size) for name in ("key", "value")}
-
-        optional = [name for name in _OPTIONAL_OPERANDS if name in given]
-        target = _TARGET.format(prefix=backend.target_prefix, operation=operation)
-        results = jax.ffi.ffi_call(target, types)(
-            *(given[name] for name in (*_OPERANDS[operation], *optional)),
-            optional_operands=_presence(_OPTIONAL_OPERANDS, given),
-            scale=np.float32(options.scale),
-            lower=np.int32(options.lower),
-            upper=np.int32(options.upper),
-            **_optional_attributes(options, _presence(_OPTIONAL_RESULTS, wanted), self.key_sharers),
-            **backend.attributes(),
-        )
+        }
+        bound = functools.partial(workspace.attention_floats, operation, given, options)
+        if size := options.page_size:
+            given = given | {name: _as_pages(given[name], size) for name in ("key", "value")}
+        call = convention.attention_call(operation, given, types, options, self.key_sharers)
+        results = backend.bind(call, bound)
         return {
             name: x[..., : unpadded.shape[-1]]
-            for (name, unpadded), x in zip(wanted.items(), results, strict=False)
+            for (name, unpadded), x in zip(wanted.items(), results, strict=True)
         }
 
     def _padding(self, name: str, array: Any) -> int:
-        has_head = name in _WITH_HEAD_SIZE
+        has_head = primal(name) in _WITH_HEAD_SIZE
         return -array.shape[-1] % self._backend.head_size_multiple if has_head else 0
-
-
-def _presence(order: tuple[str, ...], present: dict[str, Any]) -> np.uint32:
-    return np.uint32(sum(1 << bit for bit, name in enumerate(order) if name in present))
-
-
-def _optional_attributes(
-    options: Options, optional_results: np.uint32, key_sharers: int
-) -> dict[str, Any]:
-    """Left out where they say nothing, so that such a program also runs on older releases."""
-    attributes: dict[str, Any] = {}
-    if optional_results:
-        attributes["optional_results"] = optional_results
-    if key_sharers != 1:
-        attributes["key_sharers"] = np.int32(key_sharers)
-    if options.soft_cap is not None:
-        attributes["soft_cap"] = np.float32(options.soft_cap)
-    if options.dropout_rate:
-        attributes["dropout_threshold"] = _dropout.threshold(options.dropout_rate)
-        attributes["dropout_gain"] = np.float32(_dropout.gain(options.dropout_rate))
-    if options.reproducible:
-        attributes["reproducible"] = True
-    if options.is_part:
-        attributes["is_part"] = True
-    if options.quantize:
-        attributes["fp8"] = True
-    if options.rounding != "rtne":
-        attributes["rounding"] = np.int32(ROUNDINGS.index(options.rounding))
-    if options.precision is Precision.HIGHEST:
-        attributes["full_precision"] = True
-    return attributes
 
 
 def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
@@ -220,7 +163,7 @@ def _bias_gradient_parts(operands: Arrays, parallel_tiles: int) -> Any:
     terms = tiles(batch * heads, queries, keys)
     parts = 1
     if isinstance(own, int) and isinstance(terms, int):
-        parts = max(min(parallel_tiles, terms // _FEWEST_TERMS_OF_A_PART) // own, 1)
+        parts = max(min(parallel_tiles, terms // _MIN_TERMS_OF_A_PART) // own, 1)
     shape = (parts, *bias.shape[:2], rows, columns)
     is_final = shape == (1, *bias.shape) and bias.dtype in KERNEL_DTYPES
     return jax.ShapeDtypeStruct(shape, bias.dtype if is_final else jnp.float32)
@@ -240,25 +183,25 @@ def _centring_arrays(operands: Arrays, options: Options) -> dict[str, Any]:
         "centres": jax.ShapeDtypeStruct((batch, count, key_heads, head_size), query.dtype),
         "centre_of_query": jax.ShapeDtypeStruct((batch, key_heads, queries), jnp.int32),
     }
-    if options.soft_cap is not None:
-        types["cap_sums"] = jax.ShapeDtypeStruct((*rows, 2), jnp.float32)
+    if options.is_nonlinear:
+        types["slope_sums"] = jax.ShapeDtypeStruct((*rows, 2), jnp.float32)
     return types
 
 
 def _with_centring_terms(
     gradients: Arrays, sums: Arrays, operands: Arrays, options: Options
 ) -> Arrays:
-    """Puts back what a part's kernel took out before it rounded dQ. See _centring.py."""
+    """Puts back what a part's kernel took out before it rounded dQ. See _spec/centring.py."""
     indices = sums["centre_of_query"].swapaxes(1, 2)[..., None]
     centres = jnp.take_along_axis(sums["centres"], jnp.maximum(indices, 0), 1, mode="clip")
     group = operands["query"].shape[2] // centres.shape[2]
     centres = jnp.where(indices < 0, 0, centres).repeat(group, axis=2)
     taken = _without_gain(sums["row_sums"], operands)
     terms = {"centres": centres, "row_sums": taken, "slopes": jnp.zeros_like(taken)}
-    if "cap_sums" in sums:
-        lost, terms["slopes"] = jnp.unstack(sums["cap_sums"], axis=-1)
+    if "slope_sums" in sums:
+        lost, terms["slopes"] = jnp.unstack(sums["slope_sums"], axis=-1)
         terms["row_sums"] += _without_gain(lost, operands)
-    return _centring.along_centres(gradients, taken, centres, operands, options) | terms
+    return centring.along_centres(gradients, taken, centres, operands, options) | terms
 
 
 def _without_gain(per_row: Array, operands: Arrays) -> Array:
@@ -267,8 +210,8 @@ def _without_gain(per_row: Array, operands: Arrays) -> Array:
 
 def _split_query_gradient(gradient: Array, operands: Arrays) -> Arrays:
     """The gradients of the query and of a traced scale both follow from a kernel's dQ."""
-    is_live = _visibility.live(operands, "query", _visibility.positions(gradient.shape[1]))
-    query = _visibility.zero_padding(operands["query"], is_live)
+    is_live = visibility.live(operands, "query", visibility.positions(gradient.shape[1]))
+    query = visibility.zero_padding(operands["query"], is_live)
     wide, applied = gradient.astype(jnp.float32), operands["query_gradient_scales"]
     remaining = jnp.where(applied == operands["scales"], 1, operands["scales"] / applied)
     return {

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import mlir
 
-import jax_attn
 from jax_attn._backends import BACKENDS, Backend
-from jax_attn._operands import Arrays
 from jax_attn._primitives.operation import Names, Operation, by_name
 from jax_attn._sharding import auto, explicit
 from jax_attn._sharding.scheme import Types
+from jax_attn._spec.operands import Arrays
+from jax_attn._version import __version__
 
 
 class Choice(NamedTuple):
@@ -63,7 +63,7 @@ def _lower(
     if (devices := auto.Devices.of(context)) is None:
         return emit(compute, context)
     kernels = backend and (backend.target_prefix, backend.attributes())
-    identity = repr((jax_attn.__version__, operation.name, names, chosen, kernels))
+    identity = repr((__version__, operation.name, names, chosen, kernels))
     return emit(
         lambda given: auto.shard_by_shard(compute, given, results, scheme, devices, identity),
         devices.put_into(context),

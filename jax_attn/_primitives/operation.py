@@ -9,10 +9,10 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
-from jax_attn import _debugging
-from jax_attn._operands import Arrays
 from jax_attn._sharding import explicit
 from jax_attn._sharding.scheme import Scheme, Types
+from jax_attn._spec import debugging
+from jax_attn._spec.operands import Arrays
 
 Names = tuple[str, ...]
 
@@ -80,7 +80,7 @@ class Operation:
         # Under `disable_jit`, or to find a NaN, the jitted function would come straight back here.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = _jitted(self.primitive, names, options)(*arrays)
-        _debugging.check(by_name(self.result_names(names, options), results), self.primitive.name)
+        debugging.check(by_name(self.result_names(names, options), results), self.primitive.name)
         return results
 
 

@@ -6,9 +6,9 @@ The operands are those of a kernel, with one batch axis.
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn import _dropout, _visibility
-from jax_attn._operands import Arrays
-from jax_attn._options import Options
+from jax_attn._spec import dropout, visibility
+from jax_attn._spec.operands import Arrays
+from jax_attn._spec.options import Options
 
 _TOP_EXPONENT = 15  # float16 ends just below 2^16
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of float32
@@ -28,11 +28,11 @@ def gains(operands: Arrays, options: Options, key_sharers: int) -> Array:
         of_tokens = jnp.where(jnp.isfinite(magnitudes), magnitudes, 0).max(axes)
         if side == "key" and of_tokens.shape[0] != batch:
             of_tokens = of_tokens[key_entries]
-        is_live = _visibility.live(operands, side, _visibility.positions(of_tokens.shape[1]))
+        is_live = visibility.live(operands, side, visibility.positions(of_tokens.shape[1]))
         return of_tokens.max(1, where=is_live, initial=0).astype(jnp.float32)
 
     # dS = P * (dO . V - dO . O + d_lse), where O is a mean of values: in a part, of others too.
-    value = largest("value", "key") * max(_dropout.gain(options.dropout_rate), 1)
+    value = largest("value", "key") * max(dropout.gain(options.dropout_rate), 1)
     if options.is_part:
         value = jnp.maximum(value, largest("out", "query"))
     bound = 2 * channels * value * largest("d_out", "query")

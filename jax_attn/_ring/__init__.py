@@ -1,21 +1,23 @@
 """Attention over a sequence that is sharded between devices, after Liu, Zaharia and Abbeel."""
 
 from collections.abc import Hashable
-from typing import Literal
+from typing import Literal, Unpack
 
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from jax_attn import _arguments, _dropout, _primitives
-from jax_attn._attention import Implementation, SegmentIds, Window, attend, for_primitives
-from jax_attn._debugging import expecting_infinities
-from jax_attn._merge import merge_wide
-from jax_attn._operands import Arrays, axis_of
-from jax_attn._options import Options, Rounding
+from jax_attn._api import arguments
+from jax_attn._api.attention import attend, for_primitives
+from jax_attn._api.merge import merge_wide
+from jax_attn._primitives import prepare
 from jax_attn._ring import passes
 from jax_attn._ring.layout import Ring, zigzag_order
+from jax_attn._spec import dropout
+from jax_attn._spec.debugging import expecting_infinities
+from jax_attn._spec.keywords import with_keywords
+from jax_attn._spec.operands import Arrays, axis_of
+from jax_attn._spec.options import Options, RingKeywords
 
 __all__ = ["ring_attention", "zigzag_order"]
 
@@ -23,6 +25,7 @@ _LONGEST_SEQUENCE = 2**30  # so that the difference of two positions is far from
 
 
 @expecting_infinities()
+@with_keywords
 def ring_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -30,22 +33,7 @@ def ring_attention(
     *,
     axis_name: Hashable,
     layout: Literal["contiguous", "zigzag"] = "contiguous",
-    scale: ArrayLike | None = None,
-    is_causal: bool = False,
-    query_seq_lengths: ArrayLike | None = None,
-    key_value_seq_lengths: ArrayLike | None = None,
-    local_window_size: Window = None,
-    implementation: Implementation = None,
-    segment_ids: SegmentIds = None,
-    query_offset: ArrayLike = 0,
-    logits_soft_cap: float | None = None,
-    sinks: ArrayLike | None = None,
-    dropout_rate: float = 0.0,
-    dropout_rng: ArrayLike | None = None,
-    broadcast_dropout: bool = False,
-    precision: PrecisionLike = None,
-    rounding: Rounding = "rtne",
-    reproducible: bool = False,
+    **keywords: Unpack[RingKeywords],
 ) -> Array:
     """This device's shard of `dot_product_attention` over the whole sequence.
 
@@ -66,38 +54,24 @@ def ring_attention(
       The output for this device's queries, (B, T, N, Hv).
     """
     ring = Ring.of(axis_name, layout)
-    operands, options = _arguments.normalise(
+    operands, options = arguments.normalise(
         query,
         key,
         value,
-        scale=scale,
-        is_causal=is_causal,
-        query_seq_lengths=query_seq_lengths,
-        key_value_seq_lengths=key_value_seq_lengths,
-        local_window_size=local_window_size,
-        implementation=implementation,
-        segment_ids=segment_ids,
-        query_offset=query_offset,
-        logits_soft_cap=logits_soft_cap,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_rng=dropout_rng,
-        broadcast_dropout=broadcast_dropout,
-        precision=precision,
-        rounding=rounding,
-        reproducible=reproducible,
+        **keywords,
     )
     _check(operands, ring)
     batch, queries, heads, _ = operands["query"].shape
     keys = operands["key"].shape[1]
     if options.dropout_rate:
-        operands |= _dropout.draw_words(
-            dropout_rng,
+        operands |= dropout.draw_words(
+            keywords.get("dropout_rng"),
             (batch, heads, ring.devices * queries, ring.devices * keys),
-            broadcast=broadcast_dropout,
+            broadcast=keywords.get("broadcast_dropout", False),
             positions=(ring.positions(queries), ring.positions(keys)),
         )
 
+    implementation = keywords.get("implementation")
     if 0 in (queries, heads, *operands["value"].shape):
         out, _ = attend(operands, options, implementation)
     else:
@@ -130,7 +104,7 @@ def _around(operands: Arrays, ring: Ring, options: Options) -> Array:
         }
     chunks = {name: _in_chunks(name, x, ring.chunks) for name, x in operands.items()}
     sinks = chunks.pop("sinks", None)
-    prepared = _primitives.prepare(chunks | {"place": ring.own_place()})
+    prepared = prepare(chunks | {"place": ring.own_place()})
     place = prepared.pop("place")
     out, lse = passes.attend(prepared, place, ring, options)
     if sinks is not None:

@@ -15,9 +15,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_attn import _band, _centring, _primitives
-from jax_attn._merge import merge_wide
-from jax_attn._operands import (
+from jax_attn._api.merge import merge_wide
+from jax_attn._primitives import RESIDUAL_NAME, backward, forward, prepare
+from jax_attn._ring.layout import Ring
+from jax_attn._spec import band, centring
+from jax_attn._spec.conversions import INT32_MAX
+from jax_attn._spec.operands import (
     CENTRING,
     DIFFERENTIABLE,
     Arrays,
@@ -26,12 +29,11 @@ from jax_attn._operands import (
     sum_to,
     wide_dtype,
 )
-from jax_attn._options import INT32_MAX, Options
-from jax_attn._ring.layout import Ring
+from jax_attn._spec.options import Options
 
 Total = TypeVar("Total")
 OutAndLse = tuple[Array, Array]  # (B, chunks, T, N, Hv) and (B, chunks, T, N)
-Sums = tuple[Arrays, Arrays]  # the gradients, and the terms of _centring.py
+Sums = tuple[Arrays, Arrays]  # the gradients, and the terms of _spec/centring.py
 
 _CHUNKS, _TOKENS = 1, 2
 
@@ -45,15 +47,15 @@ def _forward(operands: Arrays, place: Array, ring: Ring, options: Options) -> tu
     def visit(so_far: OutAndLse | None, visitors: Arrays, distance: Any) -> OutAndLse:
         parts = [] if so_far is None else [so_far]
         for _, call in _calls(operands | visitors, ring, options, place, distance):
-            results = _primitives.forward(call, options)
+            results = forward(call, options)
             parts.append((results["out"], results["lse"].swapaxes(-1, -2)))
         return merge_wide(*zip(*parts, strict=True))
 
     out, lse = _go_around(visit, operands, ring, _distances(operands, ring, options))
     out = out.astype(operands["query"].dtype)
     results = (
-        checkpoint_name(out, _primitives.RESIDUAL_NAME),
-        checkpoint_name(lse, _primitives.RESIDUAL_NAME),
+        checkpoint_name(out, RESIDUAL_NAME),
+        checkpoint_name(lse, RESIDUAL_NAME),
     )
     return results, (operands, place, results)
 
@@ -66,22 +68,22 @@ def _backward(ring: Ring, options: Options, saved: Any, cotangents: OutAndLse) -
     of_part = dataclasses.replace(options, is_part=True)
 
     def visit(so_far: Sums | None, visitors: Arrays, distance: Any) -> Sums:
-        sums, centring = so_far or ({}, {})
+        sums, terms_so_far = so_far or ({}, {})
         # The keys' sums follow them a step behind, so that no kernel waits for a transfer.
         sums = sums | ring.send(_travelling(sums), 1)
         for turn, call in _calls(operands | visitors, ring, options, place, distance):
-            results = _primitives.backward(call | rows, of_part)
+            results = backward(call | rows, of_part)
             terms = {
                 name: results[name].astype(wide_dtype(out)) for name in map(derivative, trained)
             }
             terms |= _turned(_travelling(terms), -turn)
             sums = jax.tree.map(jnp.add, sums, terms) if sums else terms
             own = {name: results[name] for name in CENTRING}
-            centring = _centring.merged(centring, own) if centring else own
-        return sums, centring
+            terms_so_far = centring.merged(terms_so_far, own) if terms_so_far else own
+        return sums, terms_so_far
 
     distances = _distances(operands, ring, options)
-    sums = _centring.corrected(
+    sums = centring.corrected(
         *_go_around(visit, operands, ring, distances), operands | rows, options
     )
     gradients = {
@@ -134,14 +136,14 @@ def _calls(
     for turn in range(ring.chunks):
         call = operands | _turned(_travelling(operands), turn)
         starts = query_starts, jnp.roll(key_starts, turn, _CHUNKS)
-        yield turn, _primitives.prepare(call | _in_chunk_coordinates(call, options, *starts))
+        yield turn, prepare(call | _in_chunk_coordinates(call, options, *starts))
 
 
 def _in_chunk_coordinates(
     operands: Arrays, options: Options, query_starts: Array, key_starts: Array
 ) -> Arrays:
     moved = {
-        name: _band.add(operands[name], -starts)
+        name: band.add(operands[name], -starts)
         for name, starts in (("query_lengths", query_starts), ("key_lengths", key_starts))
         if name in operands
     }
@@ -149,7 +151,7 @@ def _in_chunk_coordinates(
     if edges or (options.lower, options.upper) != (-INT32_MAX, INT32_MAX):
         lower, upper = edges or (options.lower, options.upper)
         shift = query_starts - key_starts
-        moved["bands"] = _band.as_operand(_band.add(lower, shift), _band.add(upper, shift))
+        moved["bands"] = band.as_operand(band.add(lower, shift), band.add(upper, shift))
     return moved
 
 

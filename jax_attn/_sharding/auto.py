@@ -15,8 +15,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 
 from jax_attn._backends import warn_once
-from jax_attn._operands import Arrays
 from jax_attn._sharding.scheme import Scheme, Types
+from jax_attn._spec.operands import Arrays
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ import jax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn._operands import Arrays
 from jax_attn._sharding.heads import BY_HEADS
 from jax_attn._sharding.scheme import MeshAxes, Partition, Scheme, Types
+from jax_attn._spec.operands import Arrays
 
 
 def partition_of(operands: Types, scheme: Scheme) -> Partition:

@@ -12,10 +12,10 @@ from jax import Array
 from jax.experimental.custom_partitioning import CompoundFactor, SdyShardingRule
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn._operands import Arrays, Shape, axes, axis_of, batch_shape, wide_dtype
 from jax_attn._sharding.auto import rule_from_factors
 from jax_attn._sharding.scheme import MeshAxes, Types
 from jax_attn._sharding.tiles import Tiles
+from jax_attn._spec.operands import Arrays, Shape, axes, axis_of, batch_shape, wide_dtype
 
 _HEADS = -2  # of queries and of keys
 

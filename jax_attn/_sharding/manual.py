@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_attn._operands import Arrays
+from jax_attn._spec.operands import Arrays
 
 
 def vary_alike(operands: Arrays) -> Arrays:

@@ -11,10 +11,10 @@ import jax
 from jax.experimental.custom_partitioning import SdyShardingRule
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_attn._operands import Arrays, Shape
 from jax_attn._sharding.auto import rule_from_factors
 from jax_attn._sharding.scheme import MeshAxes, Types
 from jax_attn._sharding.tiles import Tiles
+from jax_attn._spec.operands import Arrays, Shape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 from jax.experimental.custom_partitioning import SdyShardingRule
 from jax.sharding import NamedSharding
 
-from jax_attn._operands import Arrays, Shape
+from jax_attn._spec.operands import Arrays, Shape
 
 MeshAxes = tuple[Any, ...]  # over which one axis of an array is sharded, major first
 Types = dict[str, Any]

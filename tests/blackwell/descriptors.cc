@@ -1,4 +1,8 @@
 // Prints each descriptor that the Blackwell kernels use, beside the one that CuTe builds for it.
+#include "cuda/device/sm100/backward/config.h"
+#include "cuda/device/sm100/forward/config.h"
+#include "cuda/device/sm100/swiglu/config.h"
+
 #include <cstdint>
 #include <cstdio>
 
@@ -10,8 +14,6 @@ inline uint32_t __nvvm_get_smem_pointer(const void* pointer) {
 
 #include <cute/tensor.hpp>
 #include <cutlass/detail/sm100_blockscaled_layout.hpp>
-
-#include "cuda/sm100/config.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "cuda/warp/exp2.h"
+#include "cuda/device/warp/exp2.h"
 
 void jax_attn::sim::report_unfinished_value() { std::abort(); }
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tests import toolchain
 
-# What stands in for cpp/cuda/warp/exp2.h where results are to be equal in real numbers.
+# What stands in for device/warp/exp2.h where results are to be equal in real numbers.
 EXACT_EXPONENTIAL = """
-#include "cuda/ptx/packed_math.h"
+#include "cuda/device/ptx/packed_math.h"
 namespace jax_attn::warp {
 JAX_ATTN_DEVICE float2 polynomial_exp2(float2 x) { return {ptx::exp2(x.x), ptx::exp2(x.y)}; }
 }
@@ -21,20 +21,23 @@ JAX_ATTN_DEVICE float2 polynomial_exp2(float2 x) { return {ptx::exp2(x.x), ptx::
 def _compiled(source, architecture, has_polynomial):
     with tempfile.TemporaryDirectory() as folder:
         if not has_polynomial:
-            Path(folder, "cuda/warp").mkdir(parents=True)
-            Path(folder, "cuda/warp/exp2.h").write_text(EXACT_EXPONENTIAL)
+            Path(folder, "cuda/device/warp").mkdir(parents=True)
+            Path(folder, "cuda/device/warp/exp2.h").write_text(EXACT_EXPONENTIAL)
         cpp, target = toolchain.ROOT / "cpp", Path(folder, "kernels.ptx")
         command = [toolchain.nvcc(), "-std=c++20", "-O3", f"-arch=compute_{architecture}", "-ptx"]
-        command += ["-DJAX_ATTN_WITHOUT_FLOAT16", f"-I{folder}", f"-I{cpp}", "-o", target]
-        subprocess.run([*command, cpp / f"cuda/sm100/{source}.cu"], check=True)
+        command += [f"-I{folder}", f"-I{cpp}", "-o", target]
+        subprocess.run([*command, cpp / f"cuda/host/kernels/sm100/{source}.cu"], check=True)
         return target.read_text()
 
 
 def kernel(source, pattern, architecture="100a", *, has_polynomial=True):
-    """A module with only the kernel whose mangled name has the pattern."""
+    """A module with only the kernel whose mangled name has the pattern, and not float16."""
     module = _compiled(source, architecture, has_polynomial)
     preamble, *kernels = re.split(r"(?=\.visible \.entry)", module)
-    (text,) = (text for text in kernels if re.search(pattern, text.partition("(")[0]))
+    names = {text.partition("(")[0]: text for text in kernels}
+    (text,) = (
+        x for name, x in names.items() if re.search(pattern, name) and "7Float16" not in name
+    )
     return preamble + _respelt(_without_time_limits(text))
 
 
@@ -83,8 +86,8 @@ def with_plain_tensor_loads(ptx):
     return re.sub(reducing, r"tcgen05.ld\1.b32 \2, \4; mov.f32 \3, 0f00000000;", ptx)
 
 
-def with_plan_in_registers(ptx):
-    """Every thread of a backward block works the plan out, which only one does in the kernel.
+def with_task_in_registers(ptx):
+    """Every thread of a backward block works the task out, which only one does in the kernel.
 
     The stores and the loads of it stay, so their order is still checked.
     """
@@ -96,19 +99,19 @@ def with_plan_in_registers(ptx):
 
     def store(match):
         stored.update(offset for offset, _ in words(match[2], match[3]))
-        copies = (f"mov.b32 %plan{offset}, {x};" for offset, x in words(match[2], match[3]))
+        copies = (f"mov.b32 %task{offset}, {x};" for offset, x in words(match[2], match[3]))
         return f"@!{guard[1]} {match[1]} {' '.join(copies)}"
 
     def load(match):
         return match[0] + "".join(
-            f" {'cvt.s64.s32' if x.startswith('%rd') else 'mov.b32'} {x}, %plan{offset};"
+            f" {'cvt.s64.s32' if x.startswith('%rd') else 'mov.b32'} {x}, %task{offset};"
             for offset, x in words(match[2], match[1])
             if offset in stored
         )
 
     planning = re.sub(r"(st\.shared\S+\s+\[%base\+(\d+)\], (.*?);)", store, ptx[guard.end() : end])
     rest = re.sub(r"ld\.shared\S+\s+(.*), \[%base\+(\d+)\];", load, ptx[end:])
-    declarations = "".join(f".reg .b32 %plan{offset};\n" for offset in sorted(stored))
+    declarations = "".join(f".reg .b32 %task{offset};\n" for offset in sorted(stored))
     return ptx[: guard.start(2)].replace("\t.reg", declarations + "\t.reg", 1) + planning + rest
 
 

@@ -13,11 +13,11 @@ EXPONENTIALS = 128 + 1
 
 # For each source: a part of a kernel's mangled name, and how some of its instructions begin.
 INTENDED = {
-    "forward": {"forward_kernel": ["UTCHMMA", "UTMALDG", "LDTM", "STTM", "FFMA2"]},
-    "fp8_forward": {"forward_kernel": ["UTCQMMA", "UBLKCP", "LDTM", "STTM", "FFMA2"]},
+    "forward": {"7Forward": ["UTCHMMA", "UTMALDG", "LDTM", "STTM", "FFMA2"]},
+    "fp8_forward": {"7Forward": ["UTCQMMA", "UBLKCP", "LDTM", "STTM", "FFMA2"]},
     "backward": {
-        "backward_kernel.*Li64": ["UTCHMMA", "UTMALDG", "LDTM", "STTM"],
-        "backward_kernel.*Li128": ["UTCHMMA.2CTA", "UTMALDG.4D.2CTA", "UBLKCP", "LDTM", "STTM"],
+        "8BackwardI.*Li64": ["UTCHMMA", "UTMALDG", "LDTM", "STTM"],
+        "8BackwardI.*Li128": ["UTCHMMA.2CTA", "UTMALDG.4D.2CTA", "UBLKCP", "LDTM", "STTM"],
     },
     "swiglu": {
         "BFloat16": ["UTCHMMA.2CTA", "UTMALDG.4D.2CTA", "LDTM"],
@@ -51,7 +51,7 @@ def test_no_spill_and_the_intended_instructions(source, architecture, tmp_path):
         for instructions in matching:
             assert [prefix for prefix in intended if not count(instructions, prefix)] == []
             assert count(instructions, "HMMA") == 0
-            if pattern == "forward_kernel":
+            if pattern == "7Forward":
                 is_sm103 = architecture == "103a"
                 assert (count(instructions, "LDTM.STAT") > 0) == is_sm103
                 assert (count(instructions, "MUFU.EX2") >= EXPONENTIALS) == is_sm103

@@ -88,7 +88,7 @@ def test_a_missing_wait_is_found(verdict):
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_backward_has_no_race(verdict, head_size):
     launch = verifier_input.main_launch_of(Case.draw(1, 384, 2 * head_size, 1, 1, head_size).run)
-    kernel = ptx.with_plan_in_registers(ptx.kernel("backward", f"backward_kernel.*Li{head_size}"))
+    kernel = ptx.with_task_in_registers(ptx.kernel("backward", f"8BackwardI.*Li{head_size}"))
     assert verdict(ptx.without("red.global", kernel), launch) == "race_free"
 
 

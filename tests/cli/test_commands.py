@@ -6,12 +6,12 @@ import pytest
 
 import jax_attn
 from jax_attn._cli import bench, check, decoding, exponentials, floors, main
-from jax_attn._cli.decoding import Decoding
-from jax_attn._cli.floors import Limits
-from jax_attn._cli.fp8 import Fp8Attention
-from jax_attn._cli.report import MODES, Report, Result
-from jax_attn._cli.swiglu import Swiglu
-from jax_attn._cli.workloads import Workload
+from jax_attn._cli.bench.decoding import Decoding
+from jax_attn._cli.bench.floors import Limits
+from jax_attn._cli.bench.fp8 import Fp8Attention
+from jax_attn._cli.bench.report import MODES, Report, Result
+from jax_attn._cli.bench.swiglu import Swiglu
+from jax_attn._cli.bench.workloads import Workload
 from tests.devices import pretend_gpu
 from tests.oracle import visible_pairs
 from tests.rocm.code_objects import resources

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from jax_attn._cli import exponentials, main, timing
-from jax_attn._cli.floors import Limits
-from jax_attn._cli.workloads import Workload
+from jax_attn._cli.bench.floors import Limits
+from jax_attn._cli.bench.workloads import Workload
 from tests.sim.backend import simulated_gpu
 
 STEPS, MULTIPROCESSORS = 6, 3

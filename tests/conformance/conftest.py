@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import pytest
 
-from jax_attn._backends import BACKENDS, NoKernelError, local_platform
+from jax_attn._backends import NoKernelError, local_platform
 from tests.devices import IS_BLACKWELL, IS_HOPPER
 from tests.sim import backend as simulator
 from tests.sim.gfx942 import backend as interpreter
@@ -47,15 +47,19 @@ BLACKWELL = BackendUnderTest(
 )
 
 
-def _left_to_the_portable_family(operands, options):
-    """Such calls would only repeat the cases of simulated-sm80."""
-    is_served = (
-        operands["query"].dtype.itemsize == 2
-        and max(operands[name].shape[-1] for name in ("key", "value")) <= 128
-        and not operands.keys() & {"mask", "bias", "query_words", "page_table"}
-        and options.soft_cap is None
-    )
-    return None if is_served else "the sm100 kernels take fewer calls than the portable ones"
+def _unless_it_takes_sm100(backend):
+    """Any other call would only repeat the cases of simulated-sm80."""
+
+    def refusal(call):
+        # The smallest call has a single query, which goes to the decoding kernel unless it must
+        # be reproducible.
+        reproducible = call._replace(attributes=call.attributes | {"reproducible": True})
+        (plan,) = backend.plans(reproducible, backend.present_devices())
+        if call.operation == "forward" and not plan.kernel.startswith("sm100"):
+            return "the sm100 kernels take fewer calls than the portable ones"
+        return plan.refusal
+
+    return refusal
 
 
 @pytest.fixture(params=[*NATIVE, *SIMULATED_GPUS, INTERPRETED_GPU])
@@ -66,9 +70,9 @@ def backend(request, monkeypatch):
     elif request.param in SIMULATED_GPUS:
         capability = SIMULATED_GPUS[request.param]
         is_blackwell = capability in simulator.BLACKWELL
-        with simulator.simulated_gpu_for(request.node, compute_capability=capability):
+        with simulator.simulated_gpu_for(request.node, compute_capability=capability) as gpu:
             if is_blackwell:
-                monkeypatch.setattr(BACKENDS["cpu"], "call_refusal", _left_to_the_portable_family)
+                monkeypatch.setattr(gpu, "refusal", _unless_it_takes_sm100(gpu))
             yield BLACKWELL if is_blackwell else BackendUnderTest()
     else:
         if request.param != "native":

@@ -200,7 +200,7 @@ void check_hostile_values() {
         }
 }
 
-// Every tile is taken once, no team has more than its share, and no two parts have one slot.
+// Every tile is taken once, no worker has more than its share, and no two parts have one slot.
 void check_key_split() {
   std::mt19937 random(0);
   for (int round = 0; round < 3000; ++round) {
@@ -212,21 +212,22 @@ void check_key_split() {
     problem.static_lower = -kMaxPosition, problem.static_upper = kMaxPosition;
     problem.key_lengths = lengths.data();
     const SplitJobs places{Jobs::of(problem, 16), 1};
-    const int teams = 1 + random() % 30;
-    const KeySplit split(KeySplit::length_of(problem, places.jobs, {0, problem.batch}), teams);
+    const int workers = 1 + random() % 30;
+    const KeySplit split(KeySplit::cost_of(problem, places.jobs, {0, problem.batch}), workers);
 
     std::vector<int> next_step(problem.batch), parts_left(problem.batch, -1);
     std::set<int> slots;
-    for (int team = 0; team < teams; ++team) {
+    for (int worker = 0; worker < workers; ++worker) {
       int steps = 0;
-      split.for_each_part(problem, places.jobs, team, {}, [&](const JobPart& part) {
-        if (team == part.teams.begin) parts_left[part.job_index] = part.teams.size();
+      split.for_each_part(problem, places.jobs, worker, {}, [&](const JobPart& part) {
+        if (worker == part.workers.begin) parts_left[part.job_index] = part.workers.size();
         --parts_left[part.job_index];
-        EXPECT(part.teams.contains(team) && part.steps.begin == next_step[part.job_index]);
+        EXPECT(part.workers.contains(worker) && part.steps.begin == next_step[part.job_index]);
         next_step[part.job_index] = part.steps.end;
         steps += part.steps.size();
-        const int slot = places.first_partial_row(part.teams, team);
-        EXPECT(part.is_whole() || (slot < places.partial_rows(teams) && slots.insert(slot).second));
+        const int slot = places.first_partial_row(part.workers, worker);
+        EXPECT(part.is_whole() ||
+               (slot < places.partial_rows(workers) && slots.insert(slot).second));
       });
       EXPECT(steps <= split.start_of(1));
     }
@@ -252,10 +253,10 @@ void check_tail_split() {
           const auto tiles_of = [&](const gpu::WorkList& work) {
             std::multiset<std::pair<int, int>> tiles;
             for (int index = 0; index < work.size(); ++index) {
-              const gpu::Plan plan = work.plan_or_part<false>(problem, kShape, index);
-              gpu::TileStream stream = work.stream<false>(plan, kShape, 0);
-              for (int i = 0; i < plan.steps; ++i)
-                tiles.emplace(plan.first_row, stream.take_last().first);
+              const gpu::Task task = work.task_or_part<false>(problem, kShape, index);
+              gpu::TileStream stream = work.stream<false>(task, kShape, 0);
+              for (int i = 0; i < task.steps; ++i)
+                tiles.emplace(task.first_row, stream.take_last().first);
             }
             return tiles;
           };

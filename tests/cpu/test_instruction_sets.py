@@ -8,17 +8,17 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _native
+from jax_attn._backends import native
 from tests import toolchain
 from tests.cases import Case, assert_right
 
 
-@pytest.fixture(params=_native.cpu.instruction_sets())
+@pytest.fixture(params=native.cpu.instruction_sets())
 def _instruction_set(request):
-    _native.cpu.use_instruction_set(request.param)
+    native.cpu.use_instruction_set(request.param)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
-    _native.cpu.use_instruction_set(_native.cpu.instruction_sets()[0])
+    native.cpu.use_instruction_set(native.cpu.instruction_sets()[0])
 
 
 @pytest.mark.usefixtures("_instruction_set")

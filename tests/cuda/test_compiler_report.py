@@ -9,7 +9,7 @@ import pytest
 
 from tests import toolchain
 
-CUDA = toolchain.ROOT / "cpp/cuda"
+CUDA = toolchain.ROOT / "cpp/cuda/host/kernels"
 HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
 PORTABLE_SOURCES = [
     pytest.param(
@@ -22,7 +22,7 @@ PORTABLE_SOURCES = [
 ]
 
 # Parts of mangled names.
-GENERAL_FEATURES, SPLIT_ARITHMETIC = "FeatureSetILj0ELj15E", "ArithmeticIfLb1E"
+GENERAL_FEATURES, SPLIT_ARITHMETIC = "7General", "ArithmeticIfLb1E"
 
 
 def kept_report(source, architecture):
@@ -92,7 +92,7 @@ def test_portable_kernels_spill_no_tile(source, tmp_path):
 
 
 FAULTY_KERNEL = """
-#include "cuda/sm90/matmul.h"
+#include "cuda/device/sm90/matmul.h"
 using namespace jax_attn;
 using namespace sm90;
 __global__ void __launch_bounds__(1024, 1) kernel(float* out, int steps) {{

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_attn import _native
+from jax_attn._backends import native
 from tests import toolchain
 from tests.cuda.test_compiler_report import CUDA, report_of
 from tools.machine_code import Kernel, faults_of
@@ -15,7 +15,7 @@ def faults_in(kernels):
 
 def test_every_kernel_of_this_build():
     """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
-    module = _native.cuda or toolchain.unavailable("the CUDA module")
+    module = native.cuda or toolchain.unavailable("the CUDA module")
     kernels = toolchain.cuda_kernels(module.__file__)
     assert faults_in(kernels) == []
     built = {f"sm_{name}" for name in module.architectures.split() if name != "ptx"}

@@ -30,15 +30,15 @@ def test_calling_convention_is_frozen(monkeypatch):
 
 
 UNSERVED = {
-    "not float32": {"dtype": "float32"},
+    "no float32": {"dtype": "float32"},
     "up to 128, not 136": {"head_size": 136},
     "up to 16 queries": {"queries": 16},
-    "a bias": {"bias": np.zeros(200, np.float32)},
-    "a mask": {"mask": np.ones(200, bool)},
-    "segment_ids": {"segment_ids": np.zeros(200, int)},
-    "a soft cap": {"logits_soft_cap": 30.0},
-    "dropout": {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)},
-    "only NVIDIA GPUs": {"platform": "cpu"},
+    "no bias": {"bias": np.zeros(200, np.float32)},
+    "no mask": {"mask": np.ones(200, bool)},
+    "no segment ids": {"segment_ids": np.zeros(200, int)},
+    "no soft cap": {"logits_soft_cap": 30.0},
+    "no dropout": {"dropout_rate": 0.1, "dropout_rng": np.zeros(2, np.uint32)},
+    "the CPU kernels take no FP8": {"platform": "cpu"},
     "compute capability 8.9": {"gpu": 89},
     "set JAX_ATTN_KERNELS=sm120": {"gpu": 120},
 }
@@ -83,8 +83,8 @@ def test_another_format_is_refused(value):
 
 def test_simulated_program_lowered_for_another_gpu_is_an_error():
     with (
-        simulated_gpu(compute_capability=86),
-        pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="no FP8 kernel for sm_86"),
+        simulated_gpu(compute_capability=86, lowered_for=90),
+        pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"capability 8\.6; lower"),
     ):
         Case.draw(quantize="fp8").run_forward()
 

@@ -165,15 +165,18 @@ def test_gradients_are_those_of_the_16_bit_call():
 
 
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_lazy_rescaling_changes_no_bit(head_size, monkeypatch):
+def test_lazy_rescaling(head_size, monkeypatch):
     """Keys are visited from the last. Some warps' maxima keep growing, and the others' never do."""
     case = Case.draw(1, 128, 1400, 1, head_size=head_size, dtype="float16")
     query, key = (x.astype(np.float32) for x in (case.query, case.key))
     key[0, :, 0, 0] = np.linspace(-20, 20, 1400)
     query[0, :, 0, 0] = np.repeat([-4, 4, 0, 4, 4, 0, -4, 0], 16)
     case = case.replace(query=query, key=key)
-    lazily = in_fp8(case)
-    monkeypatch.setattr(_backends.CudaBackend, "rescales_always", True)
+    assert_right_in_fp8(case)
+
+    lazily, attributes = in_fp8(case), _backends.CudaBackend.attributes
+    as_stored = {"rescale_always": True}  # which a program of the first release may have
+    monkeypatch.setattr(_backends.CudaBackend, "attributes", lambda x: attributes(x) | as_stored)
     jax.clear_caches()
     assert_same_bits(in_fp8(case), lazily)
 

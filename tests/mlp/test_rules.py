@@ -199,7 +199,7 @@ def test_export_with_any_number_of_rows(monkeypatch):
             86,
             (64, 64),
             "bfloat16",
-            "only for Hopper, B200 and B300, and the GPU has compute capability 8.6",
+            "that takes the sm90 kernels, and the GPU has compute capability 8.6",
         ),
         (90, (64, 64), "float16", "take bfloat16, not float16"),
         (90, (64, 96), "bfloat16", r"multiples of 64, not \(64, 96\)"),

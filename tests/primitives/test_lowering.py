@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _backends, _native
+from jax_attn import _backends
+from jax_attn._backends import native
 from tests.cases import Case, assert_close
 from tests.devices import pretend_gpu
 
@@ -127,7 +128,7 @@ def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, c
 
 def test_old_driver_warns_and_takes_plain_jax(monkeypatch):
     pretend_gpu(monkeypatch, 90)
-    monkeypatch.setattr(_native, "cuda", types.SimpleNamespace(cuda_version=13000))
+    monkeypatch.setattr(native, "cuda", types.SimpleNamespace(cuda_version=13000))
     monkeypatch.setattr(_backends.cuda, "_driver_version", lambda: 12080)
     reason = r"supports CUDA up to 12\.8, .* needs CUDA 13\.0 \(update the driver to 580"
     with pytest.warns(UserWarning, match=reason):
@@ -215,4 +216,4 @@ def test_malformed_call_is_an_xla_error(operands, optional, message):
 def test_binary_built_against_a_newer_jaxlib_is_refused():
     module = types.SimpleNamespace(built_against_jaxlib="99.0.0", targets={})
     with pytest.raises(ImportError, match=r"built against jaxlib 99\.0\.0"):
-        _native.register(module, "cpu")
+        native.register(module, "cpu")

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _backends, _dropout, _reference
+from jax_attn import _backends
+from jax_attn._spec import dropout, reference
 from tests.cases import Case, assert_close, assert_right, normal
 
 B, T, N = 2, 150, 2
@@ -44,7 +45,7 @@ def test_plain_jax_is_right_whole_and_in_chunks(options, monkeypatch):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         runs = [case.run("xla"), case.run("fused")]
         monkeypatch.setattr(_backends.BACKENDS["cpu"], "refusal", lambda *_: "the test says so")
-        monkeypatch.setattr(_reference, "_CHUNK_LOGITS", 1)
+        monkeypatch.setattr(reference, "_CHUNK_LOGITS", 1)
         runs.append(case.run(None))
     for results in runs:
         assert_right(case, results)
@@ -91,8 +92,8 @@ def test_dropout_takes_every_kind_of_key():
 def test_dropout_pattern_looks_independent(rate):
     """Every statistic is scaled to be a standard normal for truly independent draws."""
     size = 1024
-    words = _dropout.draw_words(jax.random.key(0), (1, 2, size, size), broadcast=False)
-    kept = np.asarray(_dropout.kept(rate, **words))[0]
+    words = dropout.draw_words(jax.random.key(0), (1, 2, size, size), broadcast=False)
+    kept = np.asarray(dropout.kept(rate, **words))[0]
     heads = (kept - (1 - rate)) / np.sqrt(rate * (1 - rate))
     x = heads[0]
     rectangles = x[::2, ::2] * x[1::2, ::2] * x[::2, 1::2] * x[1::2, 1::2]

@@ -119,7 +119,7 @@ def test_third_derivatives_take_linear_memory():
 
 
 def test_third_derivatives_are_right_in_chunks(monkeypatch):
-    monkeypatch.setattr(jax_attn._reference, "_CHUNK_LOGITS", 1)
+    monkeypatch.setattr(jax_attn._spec.reference, "_CHUNK_LOGITS", 1)
     x = 0.5 * Case.draw(2, 150, 150, 1, head_size=4, dtype="float32").query
     with jax.default_device(jax.devices("cpu")[0]):
         ours, stock = (

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _backends, _native
+from jax_attn import _backends
+from jax_attn._backends import native
 from tests.cases import Case, assert_right
 from tests.primitives.test_lowering import lower
 from tests.sim.gfx942.backend import built_module, interpreted_gpu
@@ -29,7 +30,7 @@ TAKEN = {
     "reproducible": {"reproducible": True},
 }
 REFUSED = {
-    "bfloat16 and float16, not float32": {"dtype": "float32"},
+    "no float32": {"dtype": "float32"},
     "head sizes up to 128, not 129": {"head_size": 129},
     "no bias": {"bias": np.zeros((200, 200), np.float32)},
     "no soft cap": {"logits_soft_cap": 5.0},
@@ -40,7 +41,7 @@ REFUSED = {
 def pretend_amd_gpu(monkeypatch, architecture, *, is_built=True):
     device = types.SimpleNamespace(compute_capability=architecture, device_kind="AMD Instinct")
     monkeypatch.setattr(_backends.rocm, "local_devices", lambda _: [device])
-    monkeypatch.setattr(_native, "rocm", object() if is_built else None)
+    monkeypatch.setattr(native, "rocm", object() if is_built else None)
 
 
 @pytest.mark.parametrize("name", TAKEN)
@@ -110,4 +111,4 @@ def test_simulated_refused_call_is_right_in_plain_jax():
 
 
 def test_targets_are_those_of_the_other_platforms():
-    assert built_module().targets.keys() == _native.cpu.targets.keys()
+    assert built_module().targets.keys() == native.cpu.targets.keys()

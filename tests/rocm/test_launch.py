@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jax_attn
-from jax_attn import _backends, _workspace
+from jax_attn import _backends
 from tests import toolchain
 from tests.cases import Case, assert_right
 from tests.sim.gfx942.backend import built_module, instructions, interpreted_gpu, launches
+from tests.sim.standing_in import with_workspace
 
 XLA_ERROR = (jax.errors.JaxRuntimeError, ValueError)
 FORWARD = "forward_rtne_bf16_64"
@@ -77,20 +78,20 @@ def test_simulated_planning_is_linear_in_the_number_of_documents():
 
 
 def test_simulated_program_without_room_for_parts_still_runs(monkeypatch):
-    monkeypatch.setattr(_workspace, "_split_tail", lambda *_: 0)
+    with_workspace(monkeypatch, lambda *_: 2048 * 64 // 2 + 64)  # for the repacked values
     case = Case.draw(1, 30, 2048, 1)
     with interpreted_gpu():
         assert_right(case, case.run_forward())
 
 
 def test_simulated_too_small_a_workspace_is_an_error(monkeypatch):
-    monkeypatch.setattr(_workspace, "_value_groups", lambda *_: 0)
+    with_workspace(monkeypatch, lambda *_: 64)
     with interpreted_gpu(), pytest.raises(XLA_ERROR, match=r"workspace is \d+ bytes too small"):
         Case.draw().run_forward()
 
 
 def test_simulated_program_lowered_for_another_gpu_is_an_error():
-    with interpreted_gpu(generation=95), pytest.raises(XLA_ERROR, match="this GPU is a gfx95x"):
+    with interpreted_gpu(generation=95), pytest.raises(XLA_ERROR, match="the GPU is a gfx95x"):
         Case.draw().run_forward()
     assert launches() == []
 
@@ -99,8 +100,8 @@ def test_simulated_program_lowered_for_another_gpu_is_an_error():
     "call", [{"dtype": "float32"}, {"head_size": 136}, {"logits_soft_cap": 2.0}], ids=str
 )
 def test_simulated_target_does_not_trust_its_caller(monkeypatch, call):
-    monkeypatch.setattr(_backends.RocmBackend, "call_refusal", lambda *_: None)
-    monkeypatch.setattr(_workspace, "rocm_floats", lambda *_: 64)
+    monkeypatch.setattr(_backends.RocmBackend, "refusal", lambda *_: None)
+    monkeypatch.setattr(_backends.RocmBackend, "workspace_floats", lambda *_: 64)
     with interpreted_gpu(), pytest.raises(XLA_ERROR, match="the gfx942 kernels take"):
         Case.draw(**call).run_forward()
 

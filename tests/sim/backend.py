@@ -30,7 +30,7 @@ def library():
     loaded.run_faulty_kernel.restype = ctypes.c_char_p
     for function in (loaded.run_faulty_cluster, loaded.run_faulty_tensor_memory):
         function.argtypes, function.restype = [ctypes.c_int, ctypes.c_void_p], ctypes.c_char_p
-    loaded.take_launches.restype = ctypes.c_char_p
+    loaded.take_launches.restype = loaded.kernels.restype = ctypes.c_char_p
     for operation in ("forward", "backward", "adaln_swiglu", "exp2_probe"):
         handler = jax.ffi.pycapsule(getattr(loaded, f"simulated_{operation}"))
         jax.ffi.register_ffi_target(f"simulated_{operation}_v1", handler, platform="cpu")
@@ -40,15 +40,23 @@ def library():
 class _SimulatedCuda(_backends.CudaBackend):
     target_prefix = "simulated"
 
-    def __init__(self, compute_capability):
-        # To Python, older GPUs pass for Hopper, so that the launch code makes the choice.
-        self._compute_capability = max(compute_capability, 90)
+    def __init__(self, compute_capability, multiprocessors):
+        self._gpu = compute_capability, multiprocessors
+        self.planned = []  # for this GPU, and for each call that was lowered
 
     def built_architectures(self):
-        return ["80", "90", "100", "120"]
+        return "80 90 100 120"
 
-    def local_compute_capabilities(self):
-        return {self._compute_capability}
+    def local_gpus(self):
+        return {self._gpu}
+
+    def usual_devices(self):
+        """So that the workspace is just what the plan asks for, and any access past it is found."""
+        return []
+
+    def bind(self, call, workspace_bound):
+        self.planned += self.plans(call, self.present_devices())
+        return super().bind(call, workspace_bound)
 
 
 def configure(
@@ -68,16 +76,17 @@ def simulated_gpu_for(test, **settings):
     settings["truncates_sums"] = bool(test.get_closest_marker("truncates_sums"))
     with (
         judged_run(test, lambda: library().launches()) as seed,
-        simulated_gpu(seed, copies_land_late=seed % 2 == 0, **settings),
+        simulated_gpu(seed, copies_land_late=seed % 2 == 0, **settings) as backend,
     ):
-        yield
+        yield backend
 
 
 @contextlib.contextmanager
-def simulated_gpu(seed=0, **settings):
-    """A B200 or B300 has its own family switched on."""
+def simulated_gpu(seed=0, *, lowered_for=None, **settings):
+    """Gives the back end. A B200 or B300 has its own family switched on."""
     configure(seed, **settings)
     capability = settings.get("compute_capability", 90)
     chosen = {"JAX_ATTN_KERNELS": "sm100"} if capability in BLACKWELL else {}
-    with in_place_of_the_cpu(_SimulatedCuda(capability)), mock.patch.dict(os.environ, chosen):
-        yield
+    backend = _SimulatedCuda(lowered_for or capability, settings.get("multiprocessors", 3))
+    with in_place_of_the_cpu(backend), mock.patch.dict(os.environ, chosen):
+        yield backend

@@ -19,19 +19,21 @@ CPP, BUILD = toolchain.ROOT / "cpp", toolchain.ROOT / "build"
 # change stacks.
 FLAGS = ["-O2", "-march=native", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FLAGS += ["-fno-math-errno", "-U_FORTIFY_SOURCE", "-Wall", "-Wno-unknown-pragmas", "-Wno-psabi"]
-FLAGS += [f"-DJAX_ATTN_WITH_SM{capability}" for capability in (90, 100, 103, 120)]
-MACHINE_FLAGS = ["-O3"]
+FLAGS += ['-DJAX_ATTN_ARCHITECTURES="80 90 100 120 ptx"']
+MACHINE_FLAGS, HOST_FLAGS = ["-O3"], ["-O1"]
 # A call to one of machine/memory.cc's hooks before each access.
 KERNEL_FLAGS = ["-xc++", "-fsanitize=kernel-address", "--param=asan-stack=0"]
 KERNEL_FLAGS += ["--param=asan-globals=0", "--param=asan-instrumentation-with-call-threshold=0"]
+KERNEL_FLAGS += ["-include", "cuda_runtime.h"]  # as nvcc does
 
 
 def simulator(cpp=CPP, folder=BUILD / "simulator"):
     """Kernels come last, so that the linker keeps the copy of an inline function without hooks."""
-    host = [HERE / "module.cc", *sorted(cpp.glob("ffi/*call.cc")), *sorted(cpp.glob("cuda/*.cc"))]
-    kernels = [*sorted(cpp.glob("cuda/*/*.cu")), *sorted(HERE.glob("*.cu"))]
+    host = [*sorted(HERE.glob("*.cc")), cpp / "ffi/call.cc", cpp / "ffi/swiglu_call.cc"]
+    host += sorted(cpp.glob("cuda/host/**/*.cc"))
+    kernels = [*sorted(cpp.glob("cuda/host/kernels/*/*.cu")), *sorted(HERE.glob("*.cu"))]
     sources = dict.fromkeys(sorted(HERE.glob("machine/*.cc")), MACHINE_FLAGS)
-    sources |= {source: [] for source in host} | dict.fromkeys(kernels, KERNEL_FLAGS)
+    sources |= dict.fromkeys(host, HOST_FLAGS) | dict.fromkeys(kernels, KERNEL_FLAGS)
     return _build(sources, cpp, folder / f"{_fingerprint(cpp, HERE)}.so")
 
 
@@ -51,7 +53,7 @@ def _fingerprint(*roots):
 
 
 def _compile(sources, cpp, library):
-    # The models' folder comes first, and so takes the place of cpp/cuda/ptx/ and of CUDA's headers.
+    # The models come first, and so take the place of cuda/device/ptx/ and of CUDA's headers.
     compiler = [toolchain.require_program("g++"), "-std=c++20", *FLAGS]
     includes = [f"-I{HERE / 'include'}", f"-I{HERE}", f"-I{cpp}", "-isystem", jax.ffi.include_dir()]
 

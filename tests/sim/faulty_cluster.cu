@@ -2,8 +2,8 @@
 // faults that can be planted in that.
 #include <string>
 
-#include "cuda/ptx/cluster.h"
-#include "cuda/runtime.h"
+#include "cuda/device/ptx/cluster.h"
+#include "cuda/host/runtime.h"
 #include "machine/device.h"
 
 using namespace jax_attn;

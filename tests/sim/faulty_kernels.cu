@@ -3,10 +3,10 @@
 //   out (64 x 64) = the sum over steps of a[step] * b[step]', with b copied through the registers
 #include <string>
 
-#include "cuda/runtime.h"
-#include "cuda/sm90/matmul.h"
-#include "cuda/sm90/pipeline.h"
-#include "cuda/warp/global_rows.h"
+#include "cuda/device/sm90/matmul.h"
+#include "cuda/device/tma/pipeline.h"
+#include "cuda/device/warp/global_rows.h"
+#include "cuda/host/runtime.h"
 #include "machine/device.h"
 
 using namespace jax_attn;
@@ -42,8 +42,8 @@ enum class Fault {
 };
 
 struct Params {
-  CUtensorMap a;
-  CUtensorMap b;
+  TensorMap a;
+  TensorMap b;
   BFloat16* out;
   Fault fault;
 };
@@ -138,9 +138,9 @@ extern "C" [[gnu::visibility("default")]] const char* run_faulty_kernel(int faul
   call.add_output("out", out, kOutLayout.size() * kElementBytes);
   try {
     cuda::launch("the faulty kernel", kernel, {1, 2 * kWarpgroupThreads, sizeof(Storage)}, nullptr,
-                 Params{cuda::make_tensor_map(a, kInputLayout, kSize),
-                        cuda::make_tensor_map(b, kInputLayout, kSize), static_cast<BFloat16*>(out),
-                        static_cast<Fault>(fault)});
+                 Params{cuda::DeviceStream(nullptr).encode({a, kInputLayout, kSize}),
+                        cuda::DeviceStream(nullptr).encode({b, kInputLayout, kSize}),
+                        static_cast<BFloat16*>(out), static_cast<Fault>(fault)});
     report.clear();
   } catch (const std::exception& error) {
     report = error.what();

@@ -2,8 +2,8 @@
 // the faults that can be planted in that.
 #include <string>
 
-#include "cuda/runtime.h"
-#include "cuda/sm100/block.h"
+#include "cuda/device/sm100/block.h"
+#include "cuda/host/runtime.h"
 #include "machine/device.h"
 
 using namespace jax_attn;
@@ -49,7 +49,7 @@ void meet(Fault fault = Fault::kNone) {
 // Each row of the left operand is filled with its own index.
 void write_operands(Fault fault, Storage& shared, uint32_t own_lanes) {
   const uint32_t one = ptx::pack<BFloat16>(1.0f, 1.0f);
-  for (int column = 0; own_lane() < kColumns && column < kTerms; column += sm90::kChunkColumns)
+  for (int column = 0; own_lane() < kColumns && column < kTerms; column += tma::kChunkColumns)
     ptx::store_shared_words(shared.ones.chunk_address(own_lane(), column), {one, one, one, one});
   if (fault != Fault::kNoProxyFence) ptx::fence_async_proxy();
 

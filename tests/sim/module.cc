@@ -1,4 +1,5 @@
 // What Python loads: the CUDA back end as CPU FFI targets, and the device's settings.
+#include "cuda/host/registry.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/probe_call.h"
 #include "machine/device.h"
@@ -46,6 +47,14 @@ extern "C" void configure(uint32_t seed, bool copies_land_late, int multiprocess
 extern "C" int launches() {
   const std::lock_guard lock(sim::device.mutex);
   return sim::device.launches;
+}
+
+// One in each line.
+extern "C" const char* kernels() {
+  static std::string names;
+  names.clear();
+  for (const std::string& name : cuda::registered_kernels()) names += name + "\n";
+  return names.c_str();
 }
 
 extern "C" const char* take_launches() {

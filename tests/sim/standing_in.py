@@ -33,3 +33,13 @@ def judged_run(test, launches):
     yield zlib.crc32(f"{test.name} {os.environ.get('SIMULATOR_SEED', '')}".encode())
     if not test.get_closest_marker("refused"):
         assert bool(launches()) != bool(test.get_closest_marker("launches_nothing"))
+
+
+def with_workspace(monkeypatch, change):
+    """Gives each call `change(operation, the floats that it would have had)`."""
+    whole = _backends.Backend.workspace_floats
+    monkeypatch.setattr(
+        _backends.Backend,
+        "workspace_floats",
+        lambda self, call, bound: change(call.operation, whole(self, call, bound)),
+    )

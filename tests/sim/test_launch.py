@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jax_attn import _backends, _workspace
 from tests.cases import Case, assert_right, normal
 from tests.sim import backend
 from tests.sim.backend import simulated_gpu
+from tests.sim.standing_in import with_workspace
 
 XLA_ERROR = (jax.errors.JaxRuntimeError, ValueError)
 
@@ -83,8 +83,7 @@ def test_decoding_on_any_device(key_heads, multiprocessors, capability):
 @pytest.mark.parametrize("queries", [1, 100])
 @pytest.mark.parametrize("options", [{}, {"mask": np.arange(2048) % 3 == 0}], ids=["plain", "mask"])
 def test_stored_program_without_room_for_parts_still_runs(monkeypatch, options, queries):
-    monkeypatch.setattr(_workspace, "_decoding", lambda *_: 0)
-    monkeypatch.setattr(_workspace, "_split_tail", lambda *_: 0)
+    with_workspace(monkeypatch, lambda operation, floats: 256)  # for the tables
     case = Case.draw(1, queries, 2048, 2, 1, **options)
     with simulated_gpu():
         assert_right(case, case.run_forward())
@@ -120,14 +119,7 @@ def test_reproducible_rows_do_not_depend_on_the_size_of_the_batch(
 
 
 def shrink_backward_workspace(monkeypatch, floats):
-    whole = _backends.CudaBackend.workspace_floats
-    monkeypatch.setattr(
-        _backends.CudaBackend,
-        "workspace_floats",
-        lambda self, operation, *call: (
-            whole(self, operation, *call) - floats * (operation == "backward")
-        ),
-    )
+    with_workspace(monkeypatch, lambda operation, whole: whole - floats * (operation == "backward"))
 
 
 def test_launch_plans_within_a_smaller_workspace(monkeypatch):
@@ -157,12 +149,15 @@ def test_portable_tiles_for_more_shared_memory(options):
 
 def test_program_lowered_for_another_gpu_is_an_error(monkeypatch):
     with (
-        simulated_gpu(compute_capability=75),
-        pytest.raises(XLA_ERROR, match="no kernel for sm_75"),
+        simulated_gpu(compute_capability=75, lowered_for=90),
+        pytest.raises(XLA_ERROR, match=r"the GPU has 7\.5; lower the program on this"),
     ):
         Case.draw().run()
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
-    with simulated_gpu(compute_capability=86), pytest.raises(XLA_ERROR, match=r"sm90, .* on sm_86"):
+    with (
+        simulated_gpu(compute_capability=86, lowered_for=90),
+        pytest.raises(XLA_ERROR, match=r"'sm90', but .* has 8\.6"),
+    ):
         Case.draw().run()
 
 
@@ -174,9 +169,12 @@ def test_small_packed_arrays_on_blackwell(monkeypatch):
 
 
 def test_cuda_failure_comes_back_as_an_xla_error():
-    message = "the sm90 forward kernel: cudaErrorInvalidValue, 0 blocks"
+    numbers = np.zeros(8192, np.float32)
+    probe = jax.ffi.ffi_call("simulated_exp2_probe_v1", (numbers, np.zeros(1024, np.uint32)))
+    attributes = {"optional_operands": np.uint32(0), "form": np.int32(0), "steps": np.int32(1)}
+    message = "exponentials: cudaErrorInvalidValue, 0 blocks"
     with simulated_gpu(multiprocessors=0), pytest.raises(XLA_ERROR, match=message):
-        Case.draw(head_size=128).run()
+        jax.block_until_ready(probe(numbers, **attributes))
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU to compare with")

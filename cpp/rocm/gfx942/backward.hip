@@ -36,7 +36,7 @@ JAX_ATTN_DEVICE Pair<Input> inputs_of(const BackwardParams& params, Side side, i
           {buffers.value, problem.value_layout(), key_head}};
 }
 
-// The steps of all of a plan's heads.
+// The steps of all of a task's heads.
 template <class Tiles>
 class Steps {
  public:
@@ -44,8 +44,8 @@ class Steps {
     int head;
   };
 
-  JAX_ATTN_DEVICE explicit Steps(const gpu::Plan& plan)
-      : plan_(plan), head_(plan.head), stream_(stream_of(head_)), left_(count()) {}
+  JAX_ATTN_DEVICE explicit Steps(const gpu::Task& task)
+      : task_(task), head_(task.head), stream_(stream_of(head_)), left_(count()) {}
 
   JAX_ATTN_DEVICE Step take() {
     while (Tiles::kSide == Side::kKeys && left_ == 0) stream_ = stream_of(++head_), left_ = count();
@@ -58,13 +58,13 @@ class Steps {
     return isa::argument<BackwardParams>().work;
   }
   JAX_ATTN_DEVICE gpu::TileStream stream_of(int head) const {
-    return work().stream<true>(plan_, Tiles::shape(), head);
+    return work().stream<true>(task_, Tiles::shape(), head);
   }
   JAX_ATTN_DEVICE int count() const {
-    return isa::uniform(work().steps<true>(plan_, head_, stream_));
+    return isa::uniform(work().steps<true>(task_, head_, stream_));
   }
 
-  const gpu::Plan& plan_;
+  const gpu::Task& task_;
   int head_;
   gpu::TileStream stream_;
   int left_;
@@ -94,18 +94,18 @@ class BackwardWave {
     float row_sums[kHoldsKeys ? 1 : kFragments][kBlockThreads];
   };
 
-  JAX_ATTN_DEVICE BackwardWave(const gpu::Plan& plan, Storage& shared)
-      : plan_(plan),
+  JAX_ATTN_DEVICE BackwardWave(const gpu::Task& task, Storage& shared)
+      : task_(task),
         shared_(shared),
         wave_(Lanes::warp()),
-        rows_(plan, wave_),
-        factor_(isa::uniform(plan.scale * kLog2E)),
-        gain_(isa::uniform(isa::argument<BackwardParams>().buffers.gain(plan.sequence.batch))) {}
+        rows_(task, wave_),
+        factor_(isa::uniform(task.scale * kLog2E)),
+        gain_(isa::uniform(isa::argument<BackwardParams>().buffers.gain(task.sequence.batch))) {}
 
   JAX_ATTN_DEVICE void run() {
     load_held();
     if constexpr (!kHoldsKeys) make_statistics();
-    if (plan_.steps > 0) differentiate();
+    if (task_.steps > 0) differentiate();
     store();
   }
 
@@ -119,7 +119,7 @@ class BackwardWave {
 
   JAX_ATTN_DEVICE void load_held() {
     const auto& params = isa::argument<BackwardParams>();
-    const Pair<Input> inputs = inputs_of(params, kSide, plan_.head);
+    const Pair<Input> inputs = inputs_of(params, kSide, task_.head);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       held_.for_scores[i] = load(inputs.for_scores, i);
@@ -135,10 +135,10 @@ class BackwardWave {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       shared_.row_sums[i][Lanes::thread()] = 0.0f;
-      const Rows<kHead> out = load({params.buffers.out, problem.out_layout(), plan_.head}, i);
+      const Rows<kHead> out = load({params.buffers.out, problem.out_layout(), task_.head}, i);
       const float dot = out.template dot<Element>(lane, held_.for_weights[i]);
       if (!rows_.is_in_array(rows_.position(lane, i))) continue;
-      const int64_t row = problem.row_offset(plan_.sequence, plan_.head) + rows_.position(lane, i);
+      const int64_t row = problem.row_offset(task_.sequence, task_.head) + rows_.position(lane, i);
       statistics_[i] = RowStatistics::before_dot(params.buffers, row).with_dot(dot, gain());
       centred_row(lane, i).start_sums(statistics_[i]);  // which each lane reads back at the end
       if (lane.quarter != 0) continue;
@@ -149,7 +149,7 @@ class BackwardWave {
 
   JAX_ATTN_DEVICE CentredRow centred_row(Lane lane, int fragment) const {
     const auto& params = isa::argument<BackwardParams>();
-    return {params.problem, params.buffers, plan_.sequence, plan_.head,
+    return {params.problem, params.buffers, task_.sequence, task_.head,
             rows_.position(lane, fragment)};
   }
 
@@ -158,13 +158,13 @@ class BackwardWave {
   }
 
   JAX_ATTN_DEVICE void differentiate() {
-    const Pair<Input> inputs = inputs_of(isa::argument<BackwardParams>(), other(kSide), plan_.head);
+    const Pair<Input> inputs = inputs_of(isa::argument<BackwardParams>(), other(kSide), task_.head);
     streamed_ = {streamed_rows(inputs.for_scores), streamed_rows(inputs.for_weights)};
-    Steps<Tiles> steps(plan_);
+    Steps<Tiles> steps(task_);
     Step step = steps.take();
-    start_load(*stage(plan_.steps), step);
+    start_load(*stage(task_.steps), step);
     JAX_ATTN_NO_UNROLL
-    for (int left = plan_.steps; left > 0; --left) {
+    for (int left = task_.steps; left > 0; --left) {
       isa::finish_loads();
       isa::barrier();
       step = run_step(stage(left), stage(left - 1), shared_.row_sums[0], step, steps, left == 1);
@@ -175,27 +175,27 @@ class BackwardWave {
   JAX_ATTN_DEVICE Step run_step(const Stage* __restrict own, Stage* __restrict free,
                                 float* __restrict row_sums, Step step, Steps<Tiles>& steps,
                                 bool is_last) {
-    const bool hides = !rows_.see_all_of(step), is_seen = rows_.see_any_of(step);
+    const bool needs_mask = !rows_.see_all_of(step), is_seen = rows_.see_any_of(step);
     Visible visible = 0;
-    if (hides && is_seen)
+    if (needs_mask && is_seen)
       visible = rows_.visible(isa::argument<BackwardParams>().problem, step.head, step);
     if (!is_last) start_load(*free, step = steps.take());
     if (!is_seen) return step;
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
 #pragma unroll
     for (int i = 0; i < Run::kFragments; ++i)
-      absorb(lane, *own, row_sums + isa::opaque(Lanes::thread()), i, hides, visible);
+      absorb(lane, *own, row_sums + isa::opaque(Lanes::thread()), i, needs_mask, visible);
     return step;
   }
 
   JAX_ATTN_DEVICE GlobalRows streamed_rows(Input input) const {
     return isa::uniform(
-        GlobalRows::of(input.data, input.layout, plan_.sequence, other(kSide), input.head));
+        GlobalRows::of(input.data, input.layout, task_.sequence, other(kSide), input.head));
   }
 
   JAX_ATTN_DEVICE void start_load(Stage& stage, Step step) const {
     const auto start = [&](Tile& tile, GlobalRows rows) {
-      if constexpr (kHoldsKeys) rows = rows.heads_on(step.head - plan_.head);
+      if constexpr (kHoldsKeys) rows = rows.heads_on(step.head - task_.head);
       tile.template start_load<kBlockWaves>(rows.tile(step.first, kStreamed), wave_);
     };
     start(stage.tiles.for_scores, streamed_.for_scores);
@@ -209,20 +209,20 @@ class BackwardWave {
                   "one copy takes them all");
     constexpr int kRowBytes = sizeof(RowStatistics);
     const int absent = greater(-step.first, 0);
-    const int64_t row = params.problem.row_offset(plan_.sequence, step.head) + step.first + absent;
+    const int64_t row = params.problem.row_offset(task_.sequence, step.head) + step.first + absent;
     isa::start_copy(stage.statistics,
                     isa::make_buffer(params.statistics + row, (kStreamed - absent) * kRowBytes),
                     isa::opaque(Lanes::thread()) * sizeof(float) - absent * kRowBytes);
   }
 
   JAX_ATTN_DEVICE void absorb(Lane lane, const Stage& stage, float* row_sums, int fragment,
-                              bool hides, Visible visible) {
+                              bool needs_mask, Visible visible) {
     Pair<Accumulator[kFragments]> products = {};
     multiply_rows(products, lane, stage.tiles, fragment);
     auto& [weights, d_scores] = products;
 
     through_softmax(weights, d_scores, stage.statistics + Run::first(lane.quarter, fragment));
-    if (hides) [[unlikely]] {
+    if (needs_mask) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
         replace_hidden(weights[i], visible[i], fragment, 0.0f);
@@ -308,32 +308,32 @@ class BackwardWave {
   JAX_ATTN_DEVICE void store() {
     const auto& params = isa::argument<BackwardParams>();
     const Problem& problem = params.problem;
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
     const BackwardBuffers& buffers = params.buffers;
-    const int key_head = problem.key_head(plan_.head);
+    const int key_head = problem.key_head(task_.head);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       if constexpr (kHoldsKeys) {
         rows_.store(lane, i, buffers.d_key, problem.key_layout(), key_head,
-                    gradients_.for_scores[i], plan_.scale * buffers.inverse_of(gain()));
+                    gradients_.for_scores[i], task_.scale * buffers.inverse_of(gain()));
         rows_.store(lane, i, buffers.d_value, problem.value_layout(), key_head,
                     gradients_.for_weights[i], 1.0f);
       } else {
         subtract_centre(lane, i);
-        rows_.store(lane, i, buffers.d_query, problem.query_layout(), plan_.head,
+        rows_.store(lane, i, buffers.d_query, problem.query_layout(), task_.head,
                     gradients_.for_scores[i],
-                    buffers.query_gradient_factor(problem, plan_.sequence.batch));
+                    buffers.query_gradient_factor(problem, task_.sequence.batch));
       }
     }
   }
 
-  const gpu::Plan& plan_;
+  const gpu::Task& task_;
   Storage& shared_;
   const int wave_;
   const HeldRows<Tiles> rows_;
   const float factor_;  // from a score to a base-2 logit
   const float gain_;
-  Pair<GlobalRows> streamed_;  // of the plan's first head
+  Pair<GlobalRows> streamed_;  // of the task's first head
   Pair<Rows<kHead>[kFragments]> held_;
   RowStatistics statistics_[kFragments];  // of held queries
   Pair<Sums> gradients_;                  // of what is held; the output's gradient has none
@@ -344,9 +344,9 @@ JAX_ATTN_DEVICE void run_backward() {
   const auto& params = isa::argument<BackwardParams>();
   using Wave = BackwardWave<Element, kHead, Tiles>;
   JAX_ATTN_LDS typename Wave::Storage shared;
-  const gpu::Plan plan = isa::uniform(
-      params.work.plan<true>(params.problem, Tiles::shape(), params.order.item_of(Lanes::block())));
-  if (plan.exists(Tiles::kSide)) Wave(plan, shared).run();
+  const gpu::Task task = isa::uniform(
+      params.work.task<true>(params.problem, Tiles::shape(), params.order.item_of(Lanes::block())));
+  if (task.exists(Tiles::kSide)) Wave(task, shared).run();
 }
 
 #define JAX_ATTN_BACKWARD(name, Element, head, Tiles)                           \

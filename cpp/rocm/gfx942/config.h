@@ -1,11 +1,14 @@
 // Tile sizes of the gfx942 kernels. docs/architecture.md explains the loops that they shape.
 #pragma once
 
+#include "core/feature_sets.h"
 #include "core/portability.h"
 #include "core/problem.h"
 #include "gpu/work_list.h"
 
 namespace jax_attn::gfx942 {
+
+using Features = Patterned;  // of every kernel
 
 inline constexpr int kGeneration = 94;
 inline constexpr int kDieUnits = 38;  // the compute units that share an L2 cache
@@ -19,7 +22,7 @@ inline constexpr int kBlockWaves = 8, kBlockThreads = kBlockWaves * kWaveLanes;
 inline constexpr int kElementBytes = 2, kChunkChannels = 8;
 
 // Of all heads. Offsets within a tile then stay under 2^30 bytes.
-inline constexpr int kMostTokenChannels = 1 << 22;
+inline constexpr int kMaxTokenChannels = 1 << 22;
 
 // A smaller head loads with zeros.
 inline constexpr int kSmallHead = 64, kLargeHead = 128;

@@ -1,8 +1,8 @@
-// The decoding kernel. A block is one wave, which does one key head of a team's share.
+// The decoding kernel. A block is one wave, which does one key head of a worker's share.
 //
 // Each key is used once, so keys and values go from global memory straight into operands. A wave
 // has one tile in flight, and the other waves of its compute unit cover the wait.
-#include "gpu/teams.h"
+#include "gpu/split_kv.h"
 #include "rocm/gfx942/global_rows.h"
 #include "rocm/gfx942/held_rows.h"
 #include "rocm/gfx942/online_softmax.h"
@@ -21,7 +21,7 @@ class PartOfJob {
         job_(part.job),
         key_head_(key_head),
         scale_(LogitScale::from(problem.scale(job_.sequence.batch))),
-        plainly_seen_(job_.plainly_seen(problem)) {}
+        unmasked_(job_.unmasked(problem)) {}
 
   JAX_ATTN_DEVICE void run() {
     if (!part_.steps.empty()) attend();
@@ -86,7 +86,7 @@ class PartOfJob {
 #pragma unroll
     for (int i = 0; i < keys.kChunks; ++i)
       add_scores<Element>(scores[0], keys.chunks[i], queries_[fragment].chunks[i]);
-    if (!plainly_seen_.contains(Interval::of_size(first_key, kKeyTile))) {
+    if (!unmasked_.contains(Interval::of_size(first_key, kKeyTile))) {
       const uint32_t visible =
           rows_[fragment].visible(isa::argument<DecodingParams>().problem, job_, first_key);
       replace_hidden(scores[0], visible >> first_own_key(), 0, -kInfinity);
@@ -102,7 +102,7 @@ class PartOfJob {
   JAX_ATTN_DEVICE void store() {
     const auto& params = isa::argument<DecodingParams>();
     const Problem& problem = params.problem;
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const int row = row_in_job(lane, i);
@@ -115,7 +115,7 @@ class PartOfJob {
       } else {
         const SplitJobs& split = params.split;
         const int first =
-            split.first_partial_row(part_.teams, part_.team) + key_head_ * split.jobs.rows;
+            split.first_partial_row(part_.workers, part_.worker) + key_head_ * split.jobs.rows;
         softmax_[i].store_part(lane, problem, params.partials, first + row, exists);
       }
     }
@@ -125,7 +125,7 @@ class PartOfJob {
   const Job& job_;
   const int key_head_;
   const LogitScale scale_;
-  const Interval plainly_seen_;
+  const Interval unmasked_;
   GroupRow rows_[kFragments];
   Rows<kHead> queries_[kFragments];
   OnlineSoftmax<Element, kHead> softmax_[kFragments];
@@ -134,12 +134,12 @@ class PartOfJob {
 template <class Element, int kHead>
 JAX_ATTN_DEVICE void run_decoding() {
   const auto& params = isa::argument<DecodingParams>();
-  JAX_ATTN_LDS int64_t run_lengths[gpu::kRuns];
+  JAX_ATTN_LDS int64_t run_costs[gpu::kRuns];
   const uint32_t block = Lanes::block();
-  const int team = block / params.problem.key_heads, key_head = block % params.problem.key_heads;
-  gpu::for_each_part<Lanes>(params, run_lengths, team, [&](const JobPart& part) {
-    if (team == part.teams.begin && key_head == 0 && Lanes::thread() == 0) {
-      params.split.teams[part.job_index] = part.teams;
+  const int worker = block / params.problem.key_heads, key_head = block % params.problem.key_heads;
+  gpu::for_each_part<Lanes>(params, run_costs, worker, [&](const JobPart& part) {
+    if (worker == part.workers.begin && key_head == 0 && Lanes::thread() == 0) {
+      params.split.workers[part.job_index] = part.workers;
     }
     PartOfJob<Element, kHead>(isa::argument<DecodingParams>().problem, part, key_head).run();
   });

@@ -66,15 +66,15 @@ class ForwardWave {
     Chunk queries[kParksQueries ? kBlockWaves : 1][kChunks][kWaveLanes];
   };
 
-  JAX_ATTN_DEVICE ForwardWave(const gpu::Plan& plan, Storage& shared)
-      : plan_(plan),
+  JAX_ATTN_DEVICE ForwardWave(const gpu::Task& task, Storage& shared)
+      : task_(task),
         shared_(shared),
         wave_(Lanes::warp()),
-        rows_(plan, wave_),
-        factor_(isa::uniform(LogitScale::from(plan.scale).magnitude * kLog2E)) {}
+        rows_(task, wave_),
+        factor_(isa::uniform(LogitScale::from(task.scale).magnitude * kLog2E)) {}
 
   JAX_ATTN_DEVICE void run() {
-    if (plan_.steps > 0) attend();
+    if (task_.steps > 0) attend();
     store();
   }
 
@@ -84,12 +84,12 @@ class ForwardWave {
   JAX_ATTN_DEVICE void attend() {
     const auto& params = isa::argument<ForwardParams>();
     const Problem& problem = params.problem;
-    const int key_head = problem.key_head(plan_.head);
-    keys_ = GlobalRows::of(params.buffers.key, problem.key_layout(), plan_.sequence, Side::kKeys,
+    const int key_head = problem.key_head(task_.head);
+    keys_ = GlobalRows::of(params.buffers.key, problem.key_layout(), task_.sequence, Side::kKeys,
                            key_head);
-    values_ = params.values.first_of<const ValueGroup<kHead>>(problem, plan_.sequence, plan_.place,
+    values_ = params.values.first_of<const ValueGroup<kHead>>(problem, task_.sequence, task_.place,
                                                               key_head);
-    gpu::TileStream stream = params.work.stream<true>(plan_, ForwardTiles::shape(), plan_.head);
+    gpu::TileStream stream = params.work.stream<true>(task_, ForwardTiles::shape(), task_.head);
 
     start_keys(stream);
     load_queries();
@@ -167,8 +167,8 @@ class ForwardWave {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       queries_[i] =
-          rows_.load<Element, kHead>(Lane::own(), i, params.buffers.query, layout, plan_.head);
-      queries_[i] = queries_[i].times(LogitScale::from(plan_.scale).sign);
+          rows_.load<Element, kHead>(Lane::own(), i, params.buffers.query, layout, task_.head);
+      queries_[i] = queries_[i].times(LogitScale::from(task_.scale).sign);
     }
 #pragma unroll
     for (int i = 0; i < kChunks && kParksQueries; ++i)
@@ -206,7 +206,7 @@ class ForwardWave {
 
   JAX_ATTN_DEVICE void hide(Scores& scores) const {
     const auto& params = isa::argument<ForwardParams>();
-    const auto visible = rows_.visible(params.problem, plan_.head, step_);
+    const auto visible = rows_.visible(params.problem, task_.head, step_);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
 #pragma unroll
@@ -233,29 +233,29 @@ class ForwardWave {
   JAX_ATTN_DEVICE void store() const {
     const auto& params = isa::argument<ForwardParams>();
     const Problem& problem = params.problem;
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
       const int query = rows_.position(lane, i);
-      if (plan_.is_part()) {
-        const int row = plan_.first_partial_row + query - plan_.first_row;
+      if (task_.is_part()) {
+        const int row = task_.first_partial_row + query - task_.first_row;
         softmax_[i].store_part(lane, problem, params.partials, row, rows_.is_in_array(query));
       } else {
-        const ResultRow row{plan_.sequence.batch, plan_.sequence.queries.begin + query, plan_.head};
+        const ResultRow row{task_.sequence.batch, task_.sequence.queries.begin + query, task_.head};
         softmax_[i].store_result(lane, problem, params.buffers, row, rows_.is_in_array(query),
                                  kRounding);
       }
     }
   }
 
-  const gpu::Plan& plan_;
+  const gpu::Task& task_;
   Storage& shared_;
   const int wave_;
   const HeldRows<ForwardTiles> rows_;
   const float factor_;  // from a score to a base-2 logit
   GlobalRows keys_;
   const ValueGroup<kHead>* values_;
-  int steps_left_ = plan_.steps;
+  int steps_left_ = task_.steps;
   gpu::Step step_;  // whose keys were loaded last
   Chunk key_chunks_[kRounds];
   Rows<kHead> queries_[kFragments];
@@ -266,9 +266,9 @@ template <class Wave>
 JAX_ATTN_DEVICE void run_forward() {
   const auto& params = isa::argument<ForwardParams>();
   JAX_ATTN_LDS typename Wave::Storage shared;
-  const gpu::Plan plan = isa::uniform(params.work.plan_or_part<true>(
+  const gpu::Task task = isa::uniform(params.work.task_or_part<true>(
       params.problem, ForwardTiles::shape(), params.order.item_of(Lanes::block())));
-  if (plan.exists(Side::kQueries)) Wave(plan, shared).run();
+  if (task.exists(Side::kQueries)) Wave(task, shared).run();
 }
 
 #define JAX_ATTN_FORWARD(name, Element, head, rounding)                        \

@@ -1,8 +1,9 @@
-// The rows of a plan's tile that one wave holds, and which streamed positions they see.
+// The rows of a task's tile that one wave holds, and which streamed positions they see.
 #pragma once
 
 #include <cstdint>
 
+#include "core/score_hook.h"
 #include "gpu/work_list.h"
 #include "rocm/gfx942/fragments.h"
 
@@ -26,8 +27,8 @@ class HeldRows {
   // For each fragment, a bit for each position of the lane's run.
   using Visible = isa::Vector<uint32_t, Tiles::kFragments>;
 
-  JAX_ATTN_DEVICE HeldRows(const gpu::Plan& plan, int wave)
-      : sequence_(plan.sequence), first_(plan.first_row + wave * Tiles::kWaveRows) {
+  JAX_ATTN_DEVICE HeldRows(const gpu::Task& task, int wave)
+      : sequence_(task.sequence), first_(task.first_row + wave * Tiles::kWaveRows) {
     const Interval live = Interval::of_size(first_, Tiles::kWaveRows).intersect(band().live_rows());
     seen_by_any_ = band().seen_by_any(live);
     seen_by_all_ = band().seen_by_all(live);
@@ -70,7 +71,7 @@ class HeldRows {
   }
 
   JAX_ATTN_DEVICE Visible visible(const Problem& problem, int head, gpu::Step step) const {
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
     const int first = step.first + Run::first(lane.quarter);
     Visible bits;
 #pragma unroll
@@ -78,12 +79,30 @@ class HeldRows {
       const Interval seen = band().seen_by(position(lane, i)).relative_to(first);
       bits[i] = lowest_of_run(seen.end) & ~lowest_of_run(seen.begin);
     }
-    if (step.partial && problem.mask) bits &= shown_by_mask(problem, head, lane, first);
-    if (step.partial && problem.query_segments) bits &= in_own_segment(problem, lane, first);
+    if (step.partial) ScoreHook<Features>::visible(Scores{problem, *this, head, lane, first}, bits);
     return bits;
   }
 
  private:
+  static_assert(!ScoreHook<Features>::kChangesScores, "these kernels call only the hook's masks");
+
+  // Of a lane's run from the position `first`, as a Tile of core/score_hook.h.
+  struct Scores {
+    const Problem& problem;
+    const HeldRows& rows;
+    int head;
+    Lane lane;
+    int first;
+
+    JAX_ATTN_DEVICE void keep_own_segment(Visible& bits) const {
+      bits &= rows.in_own_segment(problem, lane, first);
+    }
+
+    JAX_ATTN_DEVICE void keep_unmasked(Visible& bits) const {
+      bits &= rows.shown_by_mask(problem, head, lane, first);
+    }
+  };
+
   JAX_ATTN_DEVICE Visibility band() const { return sequence_.with_rows(kSide); }
   JAX_ATTN_DEVICE static Interval span(gpu::Step step) {
     return Interval::of_size(step.first, Tiles::kStreamed);

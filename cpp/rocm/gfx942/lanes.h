@@ -42,7 +42,7 @@ struct Lane {
   JAX_ATTN_DEVICE static Lane own() { return of(Lanes::thread()); }
 
   // For what is rare or comes after a main loop, whose registers must not go to its addresses.
-  JAX_ATTN_DEVICE static Lane afresh() { return of(isa::opaque(Lanes::thread())); }
+  JAX_ATTN_DEVICE static Lane unhoisted() { return of(isa::opaque(Lanes::thread())); }
 
   JAX_ATTN_DEVICE float row_sum(float value) const {
     value += from_quarter(value, quarter ^ 1);

@@ -2,17 +2,20 @@
 
 #include <string>
 
+#include "gpu/host/splitting.h"
+#include "gpu/host/work_tables.h"
 #include "gpu/key_centres.h"
-#include "gpu/planning.h"
-#include "gpu/tail_rows.h"
-#include "gpu/teams.h"
 #include "gpu/tile_lists.h"
 #include "rocm/gfx942/params.h"
 
 namespace jax_attn::gfx942 {
 namespace {
 
-using rocm::LaunchContext;
+using rocm::CodeObject;
+using rocm::Context;
+
+// Room for two waves of parts, on the largest GPU.
+constexpr int64_t kMaxTailRows = 233472;
 
 std::string for_dtype(const std::string& kernel, const Problem& problem) {
   return kernel + (problem.element_type == ElementType::kBFloat16 ? "_bf16" : "_f16");
@@ -28,27 +31,28 @@ const char* forward_kernel(Rounding rounding) {
 }
 
 struct Passes {
-  const LaunchContext& context;
+  const Context& context;
 
-  void summarise(int blocks, int waves, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "summarise_segments", {blocks, waves * kWaveLanes}, params);
+  void summarise(int blocks, const gpu::TableParams& params) const {
+    context.launch(CodeObject::kPasses, "summarise_segments",
+                   {blocks, gpu::kSummaryWarps * kWaveLanes}, params);
   }
-  void summarise_words(int blocks, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "summarise_words", {blocks, kWaveLanes}, params);
+  void summarise_words(int blocks, const gpu::TableParams& params) const {
+    context.launch(CodeObject::kPasses, "summarise_words", {blocks, kWaveLanes}, params);
   }
-  void map_segments(int blocks, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "map_segments", {blocks, kWaveLanes}, params);
+  void map_segments(int blocks, const gpu::TableParams& params) const {
+    context.launch(CodeObject::kPasses, "map_segments", {blocks, kWaveLanes}, params);
   }
-  void map_mask(int blocks, int waves, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "map_mask", {blocks, waves * kWaveLanes}, params);
+  void map_mask(int blocks, const gpu::TableParams& params) const {
+    context.launch(CodeObject::kPasses, "map_mask", {blocks, gpu::kMaskWarps * kWaveLanes}, params);
   }
-  void order(int blocks, int threads, const gpu::PlanningParams& params) const {
-    context.launch(passes_code, "order_tiles", {blocks, threads}, params);
+  void order(int blocks, const gpu::TableParams& params) const {
+    context.launch(CodeObject::kPasses, "order_tiles", {blocks, gpu::kOrderWindow}, params);
   }
 
   template <class Rows>
   void merge(const char* kernel, const gpu::MergeParams<Rows>& params, Rounding rounding) const {
-    context.launch(passes_code, kernel,
+    context.launch(CodeObject::kPasses, kernel,
                    {params.shape.blocks(params.rows.size()), gpu::MergeShape::kThreads},
                    MergeParams<Rows>{params, rounding});
   }
@@ -64,7 +68,7 @@ int run_of(const Problem& problem, Side held) {
 // A section gives each die just enough runs for two waves of blocks. More heads would only compete
 // for its cache, and with fewer the section's long tiles could not start well before its short
 // ones.
-gpu::WorkList plan_work(const Problem& problem, gpu::TileShape shape, LaunchContext& context) {
+gpu::WorkList make_work_list(const Problem& problem, gpu::TileShape shape, Context& context) {
   const bool holds_queries = shape.side == Side::kQueries;
   const int heads = holds_queries ? problem.query_heads : problem.key_heads;
   const int slots = TileSlots{problem, shape.side, shape.held}.count();
@@ -94,7 +98,7 @@ DieOrder order_of(const Problem& problem, const gpu::WorkList& work, Side held,
   return {dies, run, whole_items - whole_items % (dies * run)};
 }
 
-ValueGroups repack_values(const Problem& problem, const void* value, LaunchContext& context) {
+ValueGroups repack_values(const Problem& problem, const void* value, Context& context) {
   using Numbering = ValueGroups::Numbering;
   const bool is_shared =
       problem.key_batch < problem.batch && !problem.key_lengths && !problem.is_packed();
@@ -104,7 +108,7 @@ ValueGroups repack_values(const Problem& problem, const void* value, LaunchConte
   const ValueGroups groups{
       context.workspace.take<std::byte>(planes * numbering.per_plane * group_bytes), numbering,
       is_shared};
-  context.launch(passes_code, "repack_" + std::to_string(head),
+  context.launch(CodeObject::kPasses, "repack_" + std::to_string(head),
                  {planes * ValueGroups::slots_of(problem).live_count(), kRepackThreads},
                  RepackParams{problem, value, groups});
   return groups;
@@ -113,46 +117,47 @@ ValueGroups repack_values(const Problem& problem, const void* value, LaunchConte
 // It takes its own copy of the workspace, so the next kernel may use the same bytes again.
 template <class Tiles>
 void launch_gradient(const char* kernel, const Problem& problem, const BackwardBuffers& buffers,
-                     RowStatistics* statistics, LaunchContext context) {
-  const gpu::WorkList work = plan_work(problem, Tiles::shape(), context);
+                     RowStatistics* statistics, Context context) {
+  const gpu::WorkList work = make_work_list(problem, Tiles::shape(), context);
   const DieOrder order = order_of(problem, work, Tiles::kSide, context.device);
-  context.launch(backward_code, instance(kernel, problem), {work.size(), kBlockThreads},
+  context.launch(CodeObject::kBackward, instance(kernel, problem), {work.size(), kBlockThreads},
                  BackwardParams{problem, buffers, work, order, statistics});
 }
 
 }  // namespace
 
 bool try_decoding(const Problem& problem, const ForwardBuffers& buffers, Rounding rounding,
-                  LaunchContext context) {
+                  Context context) {
   if (!suits_decoding(problem)) return false;
   const Jobs jobs = Jobs::of(problem, kDecodingFragments * kFragment);
   const int resident = context.device.compute_units * kDecodingWavesPerUnit / problem.key_heads;
-  const int wanted = clamp<int64_t>(resident, 1, KeySplit::most_teams(problem, jobs));
-  const auto teams = gpu::Teams::take(problem, jobs, wanted, context.workspace);
-  if (!teams) return false;
+  const int wanted = clamp<int64_t>(resident, 1, KeySplit::most_workers(problem, jobs));
+  const auto split_kv = gpu::SplitKv::take(problem, jobs, wanted, context.workspace);
+  if (!split_kv) return false;
 
   if (problem.has_pattern()) {
-    const auto lists = gpu::ListParams::of(problem, teams->split.jobs, kWaveLanes);
-    context.launch(passes_code, "list_tiles", {jobs.count, lists.warps * kWaveLanes}, lists);
+    const auto lists = gpu::ListParams::of(problem, split_kv->split.jobs, kWaveLanes);
+    context.launch(CodeObject::kPasses, "list_tiles", {jobs.count, lists.warps * kWaveLanes},
+                   lists);
   }
-  context.launch(decoding_code, instance("decoding", problem),
-                 {int64_t{teams->count} * problem.key_heads, kWaveLanes},
-                 DecodingParams{problem, buffers, teams->split, teams->partials, teams->count,
-                                teams->run_size(), rounding});
-  if (teams->count > 1)
-    Passes{context}.merge("merge_jobs", teams->merge(problem, buffers), rounding);
+  context.launch(CodeObject::kDecoding, instance("decoding", problem),
+                 {int64_t{split_kv->workers} * problem.key_heads, kWaveLanes},
+                 DecodingParams{problem, buffers, split_kv->split, split_kv->partials,
+                                split_kv->workers, split_kv->run_size(), rounding});
+  if (split_kv->workers > 1)
+    Passes{context}.merge("merge_jobs", split_kv->merge(problem, buffers), rounding);
   return true;
 }
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, Rounding rounding,
-             LaunchContext context) {
+             Context context) {
   constexpr gpu::TileShape kShape = ForwardTiles::shape();
   const ValueGroups values = repack_values(problem, buffers.value, context);
-  gpu::WorkList work = plan_work(problem, kShape, context);
-  const PartialResults partials =
-      gpu::split_tail(work, problem, kShape, context.device.compute_units, context.workspace);
+  gpu::WorkList work = make_work_list(problem, kShape, context);
+  const PartialResults partials = gpu::split_tail(
+      work, problem, kShape, context.device.compute_units, kMaxTailRows, context.workspace);
   const DieOrder order = order_of(problem, work, kShape.side, context.device);
-  context.launch(forward_code, instance(forward_kernel(rounding), problem),
+  context.launch(CodeObject::kForward, instance(forward_kernel(rounding), problem),
                  {work.size(), kBlockThreads},
                  ForwardParams{problem, buffers, work, order, values, partials});
   if (work.tail.items > 0) {
@@ -161,11 +166,11 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, Rounding rou
   }
 }
 
-void backward(const Problem& problem, const BackwardBuffers& buffers, LaunchContext context) {
+void backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
   const int64_t rows = int64_t{problem.batch} * problem.query_heads * problem.queries;
   RowStatistics* const statistics = context.workspace.take<RowStatistics>(rows);
   if (buffers.centring) {
-    context.launch(passes_code, for_dtype("centres", problem),
+    context.launch(CodeObject::kPasses, for_dtype("centres", problem),
                    {CentreTile::count(problem), gpu::kCentreThreads},
                    gpu::CentreParams{problem, buffers.key, buffers.centring});
   }

@@ -3,19 +3,16 @@
 
 #include "core/buffers.h"
 #include "core/problem.h"
-#include "rocm/runtime.h"
+#include "rocm/context.h"
 
 namespace jax_attn::gfx942 {
 
-// Of the .hip files of these names.
-extern const rocm::CodeObject forward_code, backward_code, decoding_code, passes_code;
-
 // Returns false, with nothing enqueued, if the call is one for `forward`.
 bool try_decoding(const Problem& problem, const ForwardBuffers& buffers, Rounding rounding,
-                  rocm::LaunchContext context);
+                  rocm::Context context);
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, Rounding rounding,
-             rocm::LaunchContext context);
-void backward(const Problem& problem, const BackwardBuffers& buffers, rocm::LaunchContext context);
+             rocm::Context context);
+void backward(const Problem& problem, const BackwardBuffers& buffers, rocm::Context context);
 
 }  // namespace jax_attn::gfx942

@@ -79,7 +79,7 @@ class OnlineSoftmax {
   template <Rounding kRounding, int kFragments>
   JAX_ATTN_DEVICE void raise_reference(const Accumulator (&scores)[kFragments], float factor,
                                        float tile_sum) {
-    const Lane lane = Lane::afresh();
+    const Lane lane = Lane::unhoisted();
     float top = -kInfinity;
 #pragma unroll
     for (int i = 0; i < kFragments * kLaneElements; ++i)

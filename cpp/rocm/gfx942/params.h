@@ -77,7 +77,7 @@ struct DecodingParams {
   ForwardBuffers buffers;
   SplitJobs split;
   PartialResults partials;
-  int teams;
+  int workers;
   int run_size;  // of jobs
   Rounding rounding;
 };

@@ -1,8 +1,8 @@
 // The small kernels before and after a main one.
 #include "gpu/key_centres.h"
-#include "gpu/planning_kernels.h"
 #include "gpu/tail_rows.h"
 #include "gpu/tile_lists.h"
+#include "gpu/work_tables.h"
 #include "rocm/gfx942/global_rows.h"
 #include "rocm/gfx942/params.h"
 
@@ -90,29 +90,29 @@ JAX_ATTN_KERNEL(gpu::MergeShape::kThreads, 1) merge_jobs(MergeParams<SplitJobs> 
   merge(params);
 }
 
-JAX_ATTN_KERNEL(gpu::kSummaryWarps* kWaveLanes, 1) summarise_segments(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(gpu::kSummaryWarps* kWaveLanes, 1) summarise_segments(gpu::TableParams params) {
   gpu::summarise_segments<Lanes>(params);
 }
 
-JAX_ATTN_KERNEL(kWaveLanes, 1) summarise_words(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(kWaveLanes, 1) summarise_words(gpu::TableParams params) {
   gpu::summarise_words<Lanes>(params);
 }
 
-JAX_ATTN_KERNEL(kWaveLanes, 1) map_segments(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(kWaveLanes, 1) map_segments(gpu::TableParams params) {
   gpu::map_segments<Lanes>(params);
 }
 
-JAX_ATTN_KERNEL(gpu::kMaskWarps* kWaveLanes, 4) map_mask(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(gpu::kMaskWarps* kWaveLanes, 4) map_mask(gpu::TableParams params) {
   JAX_ATTN_LDS gpu::MapStorage shared;
   gpu::map_mask<Lanes>(params, shared);
 }
 
-JAX_ATTN_KERNEL(gpu::kOrderWindow, 1) order_tiles(gpu::PlanningParams params) {
+JAX_ATTN_KERNEL(gpu::kOrderWindow, 1) order_tiles(gpu::TableParams params) {
   JAX_ATTN_LDS gpu::OrderStorage shared;
   gpu::order_tiles<Lanes>(params, shared);
 }
 
-JAX_ATTN_KERNEL(gpu::kMostListWarps* kWaveLanes, 4) list_tiles(gpu::ListParams params) {
+JAX_ATTN_KERNEL(gpu::kMaxListWarps* kWaveLanes, 4) list_tiles(gpu::ListParams params) {
   JAX_ATTN_LDS gpu::ListStorage shared;
   gpu::list_tiles<Lanes>(params, shared);
 }

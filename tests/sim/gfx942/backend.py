@@ -9,7 +9,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from jax_attn import _backends, _native
+from jax_attn import _backends
+from jax_attn._backends import native
 from tests import toolchain
 from tests.sim import build
 from tests.sim.standing_in import in_place_of_the_cpu, judged_run
@@ -25,7 +26,7 @@ class _Counts(ctypes.Structure):
 
 
 def built_module():
-    return _native.rocm or toolchain.unavailable("the ROCm back end (JAX_ATTN_PLATFORM=all)")
+    return native.rocm or toolchain.unavailable("the ROCm back end (JAX_ATTN_PLATFORM=all)")
 
 
 def _address_in(capsule):

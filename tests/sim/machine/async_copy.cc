@@ -1,9 +1,9 @@
 // cp.async. A copy lands as late as it may, in its thread's wait, and until then there is NaN.
-#include "cuda/ptx/async_copy.h"
+#include "cuda/device/ptx/async_copy.h"
 
 #include <cstring>
 
-#include "cuda/ptx/memory.h"
+#include "cuda/device/ptx/memory.h"
 #include "machine/memory.h"
 
 namespace jax_attn::sim {

@@ -1,8 +1,8 @@
 // Thread identity, shuffles, votes, barriers and setmaxnreg.
 #include <bit>
 
-#include "cuda/ptx/cluster.h"
-#include "cuda/ptx/thread.h"
+#include "cuda/device/ptx/cluster.h"
+#include "cuda/device/ptx/thread.h"
 #include "machine/state.h"
 
 namespace jax_attn::sim {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "cuda/ptx/cluster.h"
+#include "cuda/device/ptx/cluster.h"
 #include "machine/memory.h"
 
 namespace jax_attn::sim {

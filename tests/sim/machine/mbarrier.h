@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "cuda/ptx/mbarrier.h"
+#include "cuda/device/ptx/mbarrier.h"
 #include "machine/state.h"
 
 namespace jax_attn::sim {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
-#include "cuda/ptx/math.h"
-#include "cuda/ptx/memory.h"
+#include "cuda/device/ptx/math.h"
+#include "cuda/device/ptx/memory.h"
 #include "machine/device.h"
 
 // The linker's bounds of this library, which holds the kernels' constants.

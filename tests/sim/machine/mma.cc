@@ -1,9 +1,9 @@
 // mma.sync in its shapes m16n8k32 for FP8, m16n8k16 for 16-bit elements, and m16n8k8 for TF32.
-#include "cuda/ptx/mma.h"
+#include "cuda/device/ptx/mma.h"
 
 #include <bit>
 
-#include "cuda/ptx/math.h"
+#include "cuda/device/ptx/math.h"
 #include "machine/state.h"
 #include "machine/truncation.h"
 

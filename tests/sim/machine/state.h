@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/ptx/wgmma.h"
+#include "cuda/device/ptx/wgmma.h"
 #include "machine/fiber.h"
 #include "machine/races.h"
 

@@ -1,11 +1,11 @@
 // tcgen05's products, copies and commits. Each has its effect at once, and the race detectors check
 // that nobody could tell. One thread's operations count as ordered among themselves.
-#include "cuda/ptx/tensor_core.h"
+#include "cuda/device/ptx/tensor_core.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "cuda/ptx/packed_math.h"
+#include "cuda/device/ptx/packed_math.h"
 #include "machine/matrix_layout.h"
 #include "machine/mbarrier.h"
 #include "machine/memory.h"

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstring>
 
-#include "cuda/ptx/math.h"
-#include "cuda/ptx/tensor_memory.h"
+#include "cuda/device/ptx/math.h"
+#include "cuda/device/ptx/tensor_memory.h"
 #include "machine/device.h"
 #include "machine/memory.h"
 

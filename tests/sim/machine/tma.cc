@@ -1,10 +1,11 @@
 // Tensor maps, and copies from global to shared memory.
-#include "cuda/ptx/tma.h"
+#include "cuda/device/ptx/tma.h"
 
+#include <cuda.h>
 #include <array>
 #include <cstring>
 
-#include "cuda/ptx/cluster.h"
+#include "cuda/device/ptx/cluster.h"
 #include "machine/device.h"
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
@@ -21,7 +22,7 @@ constexpr uint64_t kEncoded = 0x70616d726f736e65;
 constexpr uint64_t kLargeArray = 1 << 21;
 constexpr size_t kLargeArrayBytes = 128 * 1024;
 
-struct TensorMap {
+struct DecodedMap {
   uint64_t mark;
   uint64_t flags;
   const std::byte* data;
@@ -30,12 +31,12 @@ struct TensorMap {
   int32_t box[kRank];
   bool is_swizzled;
 };
-static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));
+static_assert(sizeof(DecodedMap) <= sizeof(CUtensorMap));
 
 using Coordinates = std::array<int64_t, kRank>;
 
-TensorMap decode(const CUtensorMap& opaque) {
-  TensorMap map;
+DecodedMap decode(const TensorMap& opaque) {
+  DecodedMap map;
   std::memcpy(&map, &opaque, sizeof map);
   if (map.mark != kEncoded) fail("a tensor map was never encoded");
   for (const Allocation& array : device.allocations) {
@@ -48,7 +49,7 @@ TensorMap decode(const CUtensorMap& opaque) {
 // Calls `visit(index of the row in the box, its first element, the first and the end of those in
 // bounds)` for each row that has any.
 template <class Visit>
-void for_each_row_in_bounds(const TensorMap& map, Coordinates corner, Visit visit) {
+void for_each_row_in_bounds(const DecodedMap& map, Coordinates corner, Visit visit) {
   const int64_t first = std::max<int64_t>(-corner[0], 0);
   const int64_t end = std::min<int64_t>(map.sizes[0] - corner[0], map.box[0]);
   for (int row = 0; first < end && row < map.box[1] * map.box[2] * map.box[3]; ++row) {
@@ -63,10 +64,10 @@ void for_each_row_in_bounds(const TensorMap& map, Coordinates corner, Visit visi
   }
 }
 
-void copy_box(Block& block, uint32_t destination, const CUtensorMap& opaque, Coordinates corner,
+void copy_box(Block& block, uint32_t destination, const TensorMap& opaque, Coordinates corner,
               ptx::Mbarrier& barrier, Block* counter = nullptr) {
   const char* const what = "a tensor copy";
-  const TensorMap map = decode(opaque);
+  const DecodedMap map = decode(opaque);
   const int64_t x = corner[0];
   const int bytes = kSwizzleSpan * map.box[1] * map.box[2] * map.box[3];
   const uint32_t offset =
@@ -102,8 +103,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint
                                 CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   if (rank != kRank) return CUDA_ERROR_INVALID_VALUE;
-  TensorMap map{kEncoded,        0,  static_cast<const std::byte*>(data),  {},
-                {kElementBytes}, {}, swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+  DecodedMap map{kEncoded,        0,  static_cast<const std::byte*>(data),  {},
+                 {kElementBytes}, {}, swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
   bool valid = reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0 &&
                box[0] * kElementBytes == kSwizzleSpan;
   for (int axis = 0; axis < kRank; ++axis) {
@@ -124,21 +125,21 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint
 
 namespace jax_attn::ptx {
 
-void prefetch_tensor_map(const CUtensorMap& map) { decode(map); }
-void tma_prefetch(const CUtensorMap& map, int, int, int, int) { decode(map); }
+void prefetch_tensor_map(const TensorMap& map) { decode(map); }
+void tma_prefetch(const TensorMap& map, int, int, int, int) { decode(map); }
 
-void tma_load(uint32_t destination, const CUtensorMap& map, int x, int y, int z, int w,
+void tma_load(uint32_t destination, const TensorMap& map, int x, int y, int z, int w,
               Mbarrier& barrier) {
   copy_box(this_block(), destination, map, {x, y, z, w}, barrier);
 }
 
-void tma_load_for_pair(uint32_t destination, const CUtensorMap& map, int x, int y, int z, int w,
+void tma_load_for_pair(uint32_t destination, const TensorMap& map, int x, int y, int z, int w,
                        Mbarrier& barrier) {
   copy_box(this_block(), destination, map, {x, y, z, w}, barrier,
            &block_of_rank("a tensor copy", 0));
 }
 
-void tma_multicast(uint32_t destination, const CUtensorMap& map, int x, int y, int z, int w,
+void tma_multicast(uint32_t destination, const TensorMap& map, int x, int y, int z, int w,
                    Mbarrier& barrier, uint16_t ranks) {
   for (int rank = 0; ranks >> rank; ++rank) {
     if (ranks >> rank & 1)

@@ -3,7 +3,7 @@
 #include <bit>
 #include <cstring>
 
-#include "cuda/ptx/math.h"
+#include "cuda/device/ptx/math.h"
 #include "machine/matrix_layout.h"
 #include "machine/memory.h"
 #include "machine/truncation.h"

@@ -1,0 +1,66 @@
+// The static options of a call, and the features that a kernel must claim before it gets a call.
+//
+// An option is declared here and nowhere else in C++: its feature, its field and its attribute.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_attn {
+
+// What some kernel lacks, or could silently ignore. Kernels list those that they support
+// (support.h), so a new one is refused everywhere until a kernel claims it.
+enum Feature : uint32_t {
+  kNoFeature = 0,  // for what every kernel must take
+
+  // These concern the call as a whole.
+  kFloat32 = 1 << 0,
+  kFloat8 = 1 << 1,
+  kPages = 1 << 2,
+  kReproducible = 1 << 3,
+  kCallFeatures = kFloat32 | kFloat8 | kPages | kReproducible,
+
+  // All others act on single scores or weights; see score_hook.h and feature_sets.h.
+  kSegments = 1 << 4,
+  kMask = 1 << 5,
+  kSoftCap = 1 << 6,
+  kBias = 1 << 7,
+  kDropout = 1 << 8,
+
+  kPattern = kSegments | kMask,  // either can hide whole tiles of scores
+};
+
+// By bit, to follow "the kernels take no".
+inline constexpr const char* kFeatureNames[] = {
+    "float32",  "FP8",  "pages",  "reproducible calls", "segment ids", "mask",
+    "soft cap", "bias", "dropout"};
+
+// Known while tracing, and the same for the whole batch.
+struct Options {
+  float static_scale;
+  int static_lower;  // the edges of the band; see visibility.h
+  int static_upper;
+  float soft_cap;  // 0 for none
+  float inverse_soft_cap;
+  bool reproducible;    // sums must not depend on the order in which blocks run
+  bool is_part;         // the keys are only some of those that gave the output
+  bool full_precision;  // float32 must not be rounded to TF32
+  bool quantises;       // the forward pass multiplies in FP8
+  uint32_t features;    // that the call has, by its options, its operands and its dtype
+
+  // Names each field's attribute in the custom call. An optional one is zero where it is absent,
+  // and turns its feature on where it is not zero.
+  template <class Attributes>
+  void read(Attributes& attributes) {
+    attributes.required("scale", static_scale);
+    attributes.required("lower", static_lower);
+    attributes.required("upper", static_upper);
+    attributes.optional("soft_cap", soft_cap, kSoftCap);
+    attributes.optional("reproducible", reproducible, kReproducible);
+    attributes.optional("is_part", is_part, kNoFeature);
+    attributes.optional("full_precision", full_precision, kNoFeature);
+    attributes.optional("fp8", quantises, kFloat8);
+    inverse_soft_cap = soft_cap == 0.0f ? 0.0f : 1.0f / soft_cap;
+  }
+};
+
+}  // namespace jax_attn

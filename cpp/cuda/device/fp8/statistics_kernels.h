@@ -1,0 +1,86 @@
+// The kernels that find each sequence's means and scales.
+//
+// Every sum runs in a fixed order and over one sequence's live keys, so that neither the run, nor
+// the padding, nor another sequence changes a bit.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/fp8/source_tile.h"
+
+namespace jax_attn::fp8 {
+
+template <class Element, int kHeadSize>
+JAX_ATTN_DEVICE void run_kernel(Summarise<Element, kHeadSize>,
+                                const QuantiserParams<kHeadSize>& params) {
+  const SourceTile<Element, kHeadSize> tile(params, ptx::block_index());
+  if (!tile.is_live()) return;
+  const Patch<kHeadSize> patch;
+  const auto keys = tile.keys(), values = tile.values();
+  const float share = 1.0f / tile.sequence_keys();
+
+  Summary own[kPatchChannels];
+#pragma unroll
+  for (int index = 0; index < kChunkTerms; ++index) {
+    const int row = patch.key(index);
+    const auto key = warp::load_run<kPatchChannels>(keys, row, patch.first_channel);
+    const auto value = warp::load_run<kPatchChannels>(values, row, patch.first_channel);
+#pragma unroll
+    for (int i = 0; i < kPatchChannels; ++i) {
+      if (keys.rows.contains(row))
+        include(own[i], {key[i] * share, value[i] * share, value[i], value[i]});
+    }
+  }
+  ptx::shared_storage<SummaryStorage<kHeadSize>>().combine(
+      own, params.summaries + tile.index() * kHeadSize);
+}
+
+// Calls `finish(channels, channel, the summary of all tiles)` once for each channel of the slice.
+template <int kHeadSize, class Finish>
+JAX_ATTN_DEVICE void reduce_over_tiles(const QuantiserParams<kHeadSize>& params, Finish finish) {
+  constexpr int kSlices = kHeadSize / Reduction::kChannels;
+  const Problem& problem = params.problem;
+  const int group = ptx::thread_index() / Reduction::kChannels,
+            lane = ptx::thread_index() % Reduction::kChannels;
+  const int channel = ptx::block_index() % kSlices * Reduction::kChannels + lane;
+  const int head = ptx::block_index() / kSlices % problem.key_heads;
+  const int number = ptx::block_index() / kSlices / problem.key_heads;
+  const int index = number % problem.sequences_per_entry();
+  const Sequence sequence = problem.sequence(number / problem.sequences_per_entry(), index);
+  const int64_t first_tile = Quantised<kHeadSize>::first_tile(problem, sequence, index, head);
+  const int tiles = Tiling{sequence.live(Side::kKeys), kTileKeys}.count();
+
+  Summary own;
+#pragma unroll 8
+  for (int tile = group; tile < tiles; tile += Reduction::kGroups) {
+    include(own, params.summaries[(first_tile + tile) * kHeadSize + channel]);
+  }
+  Reduction& shared = ptx::shared_storage<Reduction>();
+  shared.parts[group][lane] = own;
+  ptx::sync_block();
+  if (group > 0) return;
+  for (int other = 1; other < Reduction::kGroups; ++other) include(own, shared.parts[other][lane]);
+  finish(params.quantised.channels_of(problem, sequence, index, head), channel, own);
+}
+
+template <int kHeadSize>
+JAX_ATTN_DEVICE void run_kernel(FindChannels<kHeadSize>, const QuantiserParams<kHeadSize>& params) {
+  reduce_over_tiles(params, [](Channels<kHeadSize>& channels, int channel, Summary whole) {
+    channels.key_means[channel] = whole.key_mean;
+    channels.value_means[channel] = whole.value_mean;
+    channels.value_scales[channel] = scale_for(
+        ptx::max(whole.highest_value - whole.value_mean, whole.value_mean - whole.lowest_value));
+  });
+}
+
+// 16-bit values lie on a grid, so their rounding errors do not average out. That is little, but so
+// is an average over many keys. The quantiser has summarised what it wrote, which ought to have a
+// mean of zero, and the mean that is added back makes up for the difference.
+template <int kHeadSize>
+JAX_ATTN_DEVICE void run_kernel(CorrectMeans<kHeadSize>, const QuantiserParams<kHeadSize>& params) {
+  reduce_over_tiles(params, [](Channels<kHeadSize>& channels, int channel, Summary rounded) {
+    channels.value_means[channel] -= rounded.value_mean * channels.value_scales[channel];
+  });
+}
+
+}  // namespace jax_attn::fp8

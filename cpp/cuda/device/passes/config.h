@@ -1,0 +1,62 @@
+// The small kernels that every family runs before or after its own. Most have their bodies in gpu/.
+#pragma once
+
+#include <cstdint>
+
+#include "core/buffers.h"
+#include "core/key_split.h"
+#include "cuda/device/kernel.h"
+#include "cuda/device/warp/sizes.h"
+#include "gpu/key_centres.h"
+#include "gpu/merge.h"
+#include "gpu/tail_rows.h"
+#include "gpu/tile_lists.h"
+#include "gpu/work_tables.h"
+
+namespace jax_attn::passes {
+
+// The tables of a work list.
+template <class Storage, int kWarps, int kMinBlocks = 0>
+using TableKernel = Kernel<gpu::TableParams, Storage, kWarps * warp::kThreads, kMinBlocks>;
+
+struct SummariseSegments : TableKernel<void, gpu::kSummaryWarps> {};
+struct SummariseWords : TableKernel<void, 1> {};
+struct MapSegments : TableKernel<void, 1> {};
+struct MapMask : TableKernel<gpu::MapStorage, gpu::kMaskWarps, 2> {};
+struct OrderTiles : TableKernel<gpu::OrderStorage, gpu::kOrderWindow / warp::kThreads> {};
+
+struct ListTiles
+    : Kernel<gpu::ListParams, gpu::ListStorage, gpu::kMaxListWarps * warp::kThreads, 1> {};
+
+template <class Element, class Rows>
+struct Merge : Kernel<gpu::MergeParams<Rows>, gpu::MergeStorage, gpu::MergeShape::kThreads, 1> {
+  static constexpr bool kStartsEarly = true;
+};
+
+template <class Element>
+struct FindCentres : Kernel<gpu::CentreParams, gpu::CentreStorage, gpu::kCentreThreads, 16> {};
+
+// Every query's RowStatistics, as two arrays of the log-sum-exp's shape. Either may be null.
+struct StatisticsArrays {
+  float* normaliser = nullptr;
+  float* delta = nullptr;
+
+  JAX_ATTN_INLINE void store(int64_t row, RowStatistics statistics) const {
+    if (normaliser) normaliser[row] = statistics.normaliser;
+    if (delta) delta[row] = statistics.delta;
+  }
+};
+
+struct StatisticsParams {
+  Problem problem;
+  BackwardBuffers buffers;
+  StatisticsArrays arrays;
+  int slots;
+};
+
+inline constexpr int kStatisticsRows = 64;
+
+template <class Element>
+struct GatherStatistics : Kernel<StatisticsParams, void, kStatisticsRows * warp::kQuadLanes> {};
+
+}  // namespace jax_attn::passes

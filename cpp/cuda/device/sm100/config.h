@@ -1,0 +1,21 @@
+// What the Blackwell kernels have in common. Each has its tiles, its products and its places in
+// tensor memory in its folder's config.h, and docs/blackwell.md explains them.
+#pragma once
+
+#include "core/feature_sets.h"
+#include "cuda/device/kernel.h"
+#include "cuda/device/sm100/products.h"
+#include "cuda/device/tensor_map.h"
+#include "cuda/device/tma/sizes.h"
+#include "cuda/device/vectors.h"
+
+namespace jax_attn::sm100 {
+
+inline constexpr int kTile = kTensorLanes;  // queries or keys of one product in one block
+inline constexpr int kGroupWarps = 4;       // which between them reach all lanes
+
+using Features = Segmented;  // of the attention kernels in 16 bits
+
+using HeadSizes = TypeList<HeadSize<64>, HeadSize<128>>;
+
+}  // namespace jax_attn::sm100

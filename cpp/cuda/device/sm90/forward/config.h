@@ -1,0 +1,140 @@
+// The Hopper forward kernel, first of three files: its tiles, its variants and its parameters.
+// producer.h loads the tiles, and kernel.h has the main loop. docs/architecture.md explains it.
+#pragma once
+
+#include "core/buffers.h"
+#include "core/partial_results.h"
+#include "cuda/device/sm90/config.h"
+
+namespace jax_attn::sm90 {
+
+// A consumer holds 64 of the queries.
+
+template <int kHeadSize, int kValueSize = kHeadSize>
+struct ForwardTiles : Heads<kHeadSize, kValueSize> {
+  static constexpr bool kQueryInRegisters = false;
+};
+
+// Below head size 128 the exponentials take about as long as the products, so a third consumer
+// pays. This is the least that it gains, for each row of a tile, real or not.
+inline constexpr float kThirdConsumerGain = 1.14f;
+
+struct Forward64 : ForwardTiles<64> {
+  static constexpr int kHeld = 192, kStreamed = 128, kStages = 3, kHeldStages = 2;
+};
+
+// For sequences that would leave much of a 192-row tile empty.
+struct Forward64Short : ForwardTiles<64> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 4, kHeldStages = 2;
+};
+
+// For short sequences that these cover in as many steps, with an eighth fewer exponentials.
+struct Forward64Narrow : Forward64Short {
+  static constexpr int kStreamed = 112;
+};
+
+struct Forward96 : ForwardTiles<96> {
+  static constexpr int kHeld = 192, kStreamed = 96, kStages = 3, kHeldStages = 1;
+};
+
+// Queries in registers spare a fifth of the traffic in shared memory, and so some power.
+struct Forward128 : ForwardTiles<128> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
+  static constexpr bool kQueryInRegisters = true;
+};
+
+// Leaves those registers to the features.
+struct Forward128Lean : Forward128 {
+  static constexpr bool kQueryInRegisters = false;
+};
+
+struct Forward192 : ForwardTiles<192, 128> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 2, kHeldStages = 1;
+};
+
+// The widest key tile that fits twice.
+struct Forward256 : ForwardTiles<256> {
+  static constexpr int kHeld = 128, kStreamed = 80, kStages = 2, kHeldStages = 1;
+};
+
+// A tile of the bias comes with each tile of keys, and leaves room for two stages.
+template <int kHeadSize>
+struct ForwardWithBias : ForwardTiles<kHeadSize> {
+  static constexpr bool kStagesBias = true;
+  static constexpr int kHeld = kHeadSize <= 64 ? 192 : 128, kStreamed = 128;
+  static constexpr int kStages = 2, kHeldStages = kHeadSize <= 64 ? 2 : 1;
+};
+
+// Two blocks that see the same keys form a cluster, and each reads half of them for both.
+//
+// That saves no cycles. But it halves the traffic from L2, and a GPU at its power limit turns that
+// into a faster clock: 2 to 5% on long sequences.
+template <class Single>
+struct Paired : Splitting<Single> {
+  static constexpr int kClusterBlocks = 2;
+};
+
+template <class Tiles>
+inline constexpr bool kIsPaired = Tiles::kClusterBlocks == 2;
+
+// How far the second block's share of an item lies from the first's: a tile of queries, or a head.
+struct Pairing {
+  int rows = 0;
+  int heads = 0;
+
+  JAX_ATTN_INLINE explicit operator bool() const { return rows + heads > 0; }
+
+  JAX_ATTN_INLINE gpu::TileShape shape_of_item(gpu::TileShape of_block) const {
+    return {of_block.side, of_block.held + rows, of_block.streamed};
+  }
+  JAX_ATTN_INLINE int heads_per_item() const { return 1 + heads; }
+
+  JAX_ATTN_INLINE gpu::Task share_of(gpu::Task item, int rank) const {
+    item.head += rank * heads;
+    item.steps >>= heads;
+    item.first_row += rank * rows;
+    if (item.is_part()) item.first_partial_row += rank * rows;
+    return item;
+  }
+};
+
+// Without features, the launcher chooses among these by the call's sizes.
+using PlainForwardVariants =
+    TypeList<Variant<Forward64>, Splitting<Variant<Forward64>>, Variant<Forward64Short>,
+             Splitting<Variant<Forward64Short>>, Variant<Forward64Narrow>, Variant<Forward96>,
+             Splitting<Variant<Forward96>>, Variant<Forward128>, Splitting<Variant<Forward128>>,
+             Paired<Variant<Forward128>>, Variant<Forward192>, Splitting<Variant<Forward192>>,
+             Variant<Forward256>, Splitting<Variant<Forward256>>, Paired<Variant<Forward256>>>;
+
+// With features, a call takes the first that fits it.
+using FeaturedForwardVariants =
+    TypeList<Variant<ForwardWithBias<32>, OnlyBiased>, Variant<ForwardWithBias<64>, OnlyBiased>,
+             Variant<ForwardWithBias<128>, Biased>, Variant<Forward64Short, Patterned>,
+             Variant<Forward64Short, Dropping>, Variant<Forward64Short, General>,
+             Variant<Forward128Lean, Patterned>, Variant<Forward128Lean, Capped>,
+             Variant<Forward128Lean, Dropping>, Variant<Forward128Lean, General>,
+             Variant<Forward256, Capped>, Variant<Forward256, General>>;
+
+struct ForwardParams {
+  TensorMap query;
+  TensorMap key;
+  TensorMap value;
+  TensorMap bias;  // if it is staged
+  Problem problem;
+  ForwardBuffers buffers;
+  gpu::WorkSource work;
+  PartialResults partials;
+  Pairing pairing;
+};
+
+template <class Tiles>
+using ForwardRoles = Roles<Tiles::kHeld / kWarpgroupRows, Tiles::kClusterBlocks>;
+
+template <class Element, class Tiles>
+struct ForwardStorage;
+
+template <class Element, class Tiles>
+struct Forward
+    : PersistentKernel<ForwardParams, ForwardStorage<Element, Tiles>, ForwardRoles<Tiles>> {};
+
+}  // namespace jax_attn::sm90

@@ -1,0 +1,43 @@
+// Where a thread stands in its warp, and sums over its quad: the four lanes that share a row.
+#pragma once
+
+#include "cuda/device/ptx/math.h"
+#include "cuda/device/ptx/thread.h"
+#include "cuda/device/warp/sizes.h"
+
+namespace jax_attn::warp {
+
+// By the whole warp at once.
+JAX_ATTN_DEVICE int index() { return ptx::uniform(ptx::thread_index() / kThreads); }
+
+JAX_ATTN_DEVICE int lane() { return ptx::thread_index() % kThreads; }
+JAX_ATTN_DEVICE int lane_in_quad() { return ptx::thread_index() % kQuadLanes; }
+JAX_ATTN_DEVICE int quad() { return lane() / kQuadLanes; }
+
+JAX_ATTN_DEVICE float quad_sum(float value) {
+  value += ptx::shuffle_xor(value, 1);
+  return value + ptx::shuffle_xor(value, 2);
+}
+
+JAX_ATTN_DEVICE float quad_maximum(float value) {
+  value = ptx::max(value, ptx::shuffle_xor(value, 1));
+  return ptx::max(value, ptx::shuffle_xor(value, 2));
+}
+
+// Gives every thread of a block `combine` over all their values. `slots` is in shared memory, and
+// serves once.
+template <int kWarps, class Combine>
+JAX_ATTN_DEVICE float over_block(float value, float (&slots)[kWarps], Combine combine) {
+#pragma unroll
+  for (int distance = kThreads / 2; distance > 0; distance /= 2) {
+    value = combine(value, ptx::shuffle_xor(value, distance));
+  }
+  if (lane() == 0) slots[ptx::thread_index() / kThreads] = value;
+  ptx::sync_block();
+  value = slots[0];
+#pragma unroll
+  for (int other = 1; other < kWarps; ++other) value = combine(value, slots[other]);
+  return value;
+}
+
+}  // namespace jax_attn::warp

@@ -1,0 +1,15 @@
+#include "cuda/device/sm80/backward.h"
+#include "cuda/host/kernels/register.h"
+
+namespace jax_attn::sm80 {
+
+namespace {
+
+const cuda::Registration kKernels(AllArithmetic{}, []<class Math>(Math) {
+  for_each_type(variants_of<Pass::kKeyGradient, Math>(),
+                []<class Tiles>(Tiles) { cuda::add<Backward<Tiles>>(); });
+});
+
+}  // namespace
+
+}  // namespace jax_attn::sm80

@@ -1,0 +1,58 @@
+// Every launcher, with the calls that it supports. plan.cc chooses among them.
+//
+// A launcher picks a variant of its kernel, takes what that needs from the workspace, and enqueues
+// it with the passes around it. One that returns false has enqueued nothing, and leaves the call to
+// the next.
+#pragma once
+
+#include "core/buffers.h"
+#include "core/support.h"
+#include "core/swiglu.h"
+#include "cuda/host/context.h"
+
+namespace jax_attn::cuda {
+
+inline constexpr Support kDecodingSupport{"CUDA", General::kAll | kReproducible | kFloat32 | kPages,
+                                          256, kMaxPosition};
+bool decoding_forward(const Problem&, const ForwardBuffers&, Context);
+
+inline constexpr Support kSm80Support{"CUDA", General::kAll | kReproducible | kFloat32, 256,
+                                      kMaxPosition};
+bool sm80_forward(const Problem&, const ForwardBuffers&, Context);
+bool sm80_two_pass_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kSm80OnePassSupport{"one-pass", Patterned::kAll | Biased::kAll, 128,
+                                             kMaxPosition};
+bool sm80_one_pass_backward(const Problem&, const BackwardBuffers&, Context);
+
+// Whether it has a variant for just this call's bias, which loads that through shared memory.
+bool sm80_stages_bias(const Problem&);
+
+inline constexpr Support kSm90ForwardSupport{"sm90", General::kAll | kReproducible, 256,
+                                             kMaxPosition};
+bool sm90_forward(const Problem&, const ForwardBuffers&, Context);
+
+inline constexpr Support kSm90BackwardSupport{"sm90", General::kAll, 256, kMaxPosition};
+bool sm90_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kSm90TwoPassSupport{"sm90", General::kAll | kReproducible, 128,
+                                             kMaxPosition};
+bool sm90_two_pass_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kSm100ForwardSupport{"sm100", Segmented::kAll | kReproducible, 128,
+                                              kMaxPosition};
+bool sm100_forward(const Problem&, const ForwardBuffers&, Context);
+
+inline constexpr Support kSm100BackwardSupport{"sm100", Segmented::kAll, 128, kMaxPosition};
+bool sm100_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kFp8Support{"FP8", Plain::kAll | kFloat8 | kReproducible, 128,
+                                     kMaxPosition};
+bool sm90_fp8_forward(const Problem&, const ForwardBuffers&, Context);
+bool sm100_fp8_forward(const Problem&, const ForwardBuffers&, Context);
+bool sm120_fp8_forward(const Problem&, const ForwardBuffers&, Context);
+
+void sm90_swiglu(const SwigluCall&, Context);
+void sm100_swiglu(const SwigluCall&, BlockScales, Context);
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,128 @@
+#include "cuda/host/launchers/passes.h"
+#include "cuda/device/bias_gradient/config.h"
+#include "cuda/host/launchers/variants.h"
+#include "gpu/host/work_tables.h"
+
+namespace jax_attn::cuda {
+
+namespace {
+
+// As gpu::with_tables asks for them.
+struct TablePasses {
+  const Context& context;
+
+  void summarise(int blocks, const gpu::TableParams& params) const {
+    context.launch<passes::SummariseSegments>(blocks, params);
+  }
+
+  void summarise_words(int blocks, const gpu::TableParams& params) const {
+    context.launch<passes::SummariseWords>(blocks, params);
+  }
+
+  void map_segments(int blocks, const gpu::TableParams& params) const {
+    context.launch<passes::MapSegments>(blocks, params);
+  }
+
+  void map_mask(int blocks, const gpu::TableParams& params) const {
+    context.launch<passes::MapMask>(blocks, params);
+  }
+
+  void order(int blocks, const gpu::TableParams& params) const {
+    context.launch<passes::OrderTiles>(blocks, params);
+  }
+};
+
+constexpr int kLastSectionWaves = 2;
+
+// What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
+// both read, and the streams that pass through once need room too.
+int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
+
+// A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
+bool shares_large_bias(const Problem& problem, const Device& device) {
+  const Broadcast& shape = problem.bias.shape;
+  return problem.bias && shape.sharers > 1 &&
+         double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
+}
+
+// A section is as many heads as keep what they stream in L2.
+Schedule make_schedule(const Problem& problem, const WorkRequest& request, const Device& device) {
+  const Side side = request.shape.side;
+  const int heads = problem.query_heads / request.heads_per_item;
+  const int slots = TileSlots{problem, side, request.shape.held}.count();
+  gpu::checked_work_count(int64_t{problem.batch} * heads * slots);
+
+  const bool batch_first = shares_large_bias(problem, device);
+  const bool streams_keys = side == Side::kQueries;
+  const int64_t bytes = problem.length(other(side)) * request.token_bytes *
+                        (streams_keys ? 1 : request.heads_per_item);
+  int64_t fitting = greater<int64_t>(section_bytes(device) / bytes, 1);
+  if (streams_keys && !batch_first) fitting *= problem.group_size() / request.heads_per_item;
+
+  // Blocks finish together only if the last section outlasts its own longest tile.
+  const Visibility band =
+      streams_keys ? problem.static_visibility() : problem.static_visibility().transposed();
+  const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
+  const int wave = device.multiprocessors / request.blocks_per_item;
+  const int last_heads =
+      is_even || problem.is_packed() ? 1 : greater(1, ceil_div(kLastSectionWaves * wave, slots));
+  Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting,
+                                     last_rows_see_more(band, streams_keys), last_heads);
+  schedule.batch_first = batch_first;
+  return schedule;
+}
+
+}  // namespace
+
+gpu::WorkList make_work_list(const Problem& problem, WorkRequest request, Context& context) {
+  // A map is of the sequence's tiles, and so are the aligned loads of a bias.
+  const bool needs_grid = problem.has_pattern() || problem.bias;
+  const gpu::WorkList work{.schedule = make_schedule(problem, request, context.device),
+                           .heads_per_item = request.heads_per_item,
+                           .anchor = needs_grid ? gpu::Anchor::kSequence : request.anchor,
+                           .tables = {}};
+  return gpu::with_tables(problem, work, request.shape, context.workspace, TablePasses{context});
+}
+
+passes::StatisticsArrays take_statistics(const Problem& problem, const BackwardBuffers& buffers,
+                                         Context& context) {
+  const int64_t rows = all_heads(problem) * problem.queries;
+  return {context.workspace.take<float>(rows),
+          buffers.delta ? buffers.delta : context.workspace.take<float>(rows)};
+}
+
+void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
+                      const Context& context) {
+  if (!buffers.centring) return;
+  with_element(problem.element_type, [&]<class Element>(Element) {
+    context.launch<passes::FindCentres<Element>>(CentreTile::count(problem),
+                                                 {problem, buffers.key, buffers.centring});
+  });
+}
+
+passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
+                                          Context& context) {
+  const passes::StatisticsArrays statistics = take_statistics(problem, buffers, context);
+  find_key_centres(problem, buffers, context);
+  const int slots = TileSlots{problem, Side::kQueries, passes::kStatisticsRows}.count();
+  with_element(problem.element_type, [&]<class Element>(Element) {
+    context.launch<passes::GatherStatistics<Element>>(all_heads(problem) * slots,
+                                                      {problem, buffers, statistics, slots});
+  });
+  return statistics;
+}
+
+void sum_bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
+                       passes::StatisticsArrays statistics, const Context& context) {
+  if (!buffers.d_bias.data) return;
+  with_arithmetic(problem, [&]<class Math>(Math) {
+    with_variant(
+        bias_gradient::Variants{}, [&](auto features) { return features.serves(problem); },
+        [&]<class Features>(Features) {
+          context.launch<bias_gradient::Sum<Math, Features>>(
+              BiasGradientTile::count(buffers.d_bias), {problem, buffers, statistics});
+        });
+  });
+}
+
+}  // namespace jax_attn::cuda

@@ -1,0 +1,79 @@
+// What the launchers of all families share: work lists, split rows, and the passes of the backward.
+#pragma once
+
+#include <cstdint>
+
+#include "core/buffers.h"
+#include "cuda/device/passes/config.h"
+#include "cuda/host/context.h"
+#include "gpu/host/splitting.h"
+#include "gpu/work_list.h"
+
+namespace jax_attn::cuda {
+
+struct WorkRequest {
+  gpu::TileShape shape;
+  int64_t token_bytes;  // that are streamed for one position of one head
+  int heads_per_item = 1;
+  gpu::Anchor anchor = gpu::Anchor::kBand;
+  int blocks_per_item = 1;
+};
+
+// Makes the schedule, takes the tables from the workspace, and enqueues the kernels that fill them.
+gpu::WorkList make_work_list(const Problem& problem, WorkRequest request, Context& context);
+
+// For a persistent kernel. The counter is cleared and used only if there is more than one wave.
+inline gpu::WorkSource share_out(const gpu::WorkList& list, int* counter, const Context& context) {
+  return {list, list.size() > context.device.multiprocessors ? context.cleared(counter) : nullptr};
+}
+
+// The input of one side, with as many entries as it really has.
+inline TensorMap map_of(const Problem& problem, Side side, const void* data, Layout layout,
+                        int rows, const Context& context) {
+  if (side == Side::kKeys) layout = layout.with_batch(problem.key_batch);
+  return context.tensor_map({data, layout, rows, problem.is_packed()});
+}
+
+// Last of all that a forward kernel takes from the workspace, as it makes do with what is left.
+inline PartialResults split_tail(gpu::WorkList& work, const Problem& problem, gpu::TileShape shape,
+                                 int workers, Context& context) {
+  constexpr int64_t kMaxRows = 40960;  // two waves of parts
+  return gpu::split_tail(work, problem, shape, workers, kMaxRows, context.workspace);
+}
+
+template <class Rows>
+void merge_parts(const gpu::MergeParams<Rows>& params, const Context& context) {
+  with_element(params.problem.element_type, [&]<class Element>(Element) {
+    context.launch<passes::Merge<Element, Rows>>(params.shape.blocks(params.rows.size()), params);
+  });
+}
+
+// After a forward kernel, if its last wave was split.
+inline void merge_tail(const gpu::WorkList& work, const Problem& problem, gpu::TileShape shape,
+                       const ForwardBuffers& buffers, PartialResults partials,
+                       const Context& context) {
+  if (work.tail.items > 0)
+    merge_parts(tail_merge(work, problem, shape, buffers, partials), context);
+}
+
+inline int64_t all_heads(const Problem& problem) {
+  return int64_t{problem.batch} * problem.query_heads;
+}
+
+// The deltas lie in the call's own result, if it has that one.
+passes::StatisticsArrays take_statistics(const Problem& problem, const BackwardBuffers& buffers,
+                                         Context& context);
+
+// The centres that core/centring.h subtracts from dQ, if the call has room for them.
+void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
+                      const Context& context);
+
+// Both of those, and a pass that fills the statistics.
+passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
+                                          Context& context);
+
+// If the call wants it. It needs both arrays of statistics.
+void sum_bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
+                       passes::StatisticsArrays statistics, const Context& context);
+
+}  // namespace jax_attn::cuda

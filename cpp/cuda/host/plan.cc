@@ -1,0 +1,98 @@
+#include <span>
+
+#include "cuda/host/launchers/launchers.h"
+#include "cuda/host/plan.h"
+
+namespace jax_attn::cuda {
+
+namespace {
+
+template <class Buffers>
+struct Candidate {
+  const char* name;
+  Family family;
+  const Support& support;
+  bool (*launch)(const Problem&, const Buffers&, Context);
+};
+
+// A call goes to the first that runs on the device, supports it and does not pass it on.
+constexpr Candidate<ForwardBuffers> kForward[] = {
+    {"decoding", kSm80, kDecodingSupport, decoding_forward},
+    {"sm100 forward", kSm100, kSm100ForwardSupport, sm100_forward},
+    {"sm90 forward", kSm90, kSm90ForwardSupport, sm90_forward},
+    {"sm80 forward", kSm80, kSm80Support, sm80_forward},
+};
+
+constexpr Candidate<ForwardBuffers> kFp8Forward[] = {
+    {"sm100 FP8 forward", kSm100, kFp8Support, sm100_fp8_forward},
+    {"sm120 FP8 forward", kSm120, kFp8Support, sm120_fp8_forward},
+    {"sm90 FP8 forward", kSm90, kFp8Support, sm90_fp8_forward},
+};
+
+constexpr Candidate<BackwardBuffers> kBackward[] = {
+    {"sm100 backward", kSm100, kSm100BackwardSupport, sm100_backward},
+    {"sm90 backward", kSm90, kSm90BackwardSupport, sm90_backward},
+    {"sm90 two-pass backward", kSm90, kSm90TwoPassSupport, sm90_two_pass_backward},
+    {"sm80 backward", kSm80, kSm80OnePassSupport, sm80_one_pass_backward},
+    {"sm80 two-pass backward", kSm80, kSm80Support, sm80_two_pass_backward},
+};
+
+// Of the candidates that support the call, it names the device's own or else the last. If none
+// does, the one that lacks the fewest features gives its reason.
+template <class Buffers>
+std::string refusal(std::span<const Candidate<Buffers>> candidates, const Problem& problem,
+                    const Context& context) {
+  Family able = kNoneChosen;
+  const Support* closest = &candidates.front().support;
+  for (const auto& [name, family, support, launch] : candidates) {
+    const bool has_own = able != kNoneChosen && able == opt_in_family(context.device);
+    if (support.takes(problem) && !has_own) able = family;
+    if (count_ones(support.unclaimed(problem)) <= count_ones(closest->unclaimed(problem)))
+      closest = &support;
+  }
+  return able == kNoneChosen ? closest->refusal(problem)
+                             : why_not(able, context.device, context.chosen_family);
+}
+
+template <class Buffers>
+Plan run_first(std::span<const Candidate<Buffers>> candidates, const Problem& problem,
+               const Buffers& buffers, Context context) {
+  if (auto reason = device_refusal(context.device, context.chosen_family); !reason.empty()) {
+    return Plan::refused(reason);
+  }
+  for (const auto& [name, family, support, launch] : candidates) {
+    if (!runs(family, context.device, context.chosen_family) || !support.takes(problem)) continue;
+    Plan plan{name};
+    context.workspace.record_peak(&plan.workspace_bytes);
+    if (launch(problem, buffers, context)) return plan;
+  }
+  return Plan::refused(refusal(candidates, problem, context));
+}
+
+}  // namespace
+
+Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  return problem.quantises ? run_first<ForwardBuffers>(kFp8Forward, problem, buffers, context)
+                           : run_first<ForwardBuffers>(kForward, problem, buffers, context);
+}
+
+Plan run(const Problem& problem, const BackwardBuffers& buffers, Context context) {
+  return run_first<BackwardBuffers>(kBackward, problem, buffers, context);
+}
+
+Plan run(const SwigluCall& call, BlockScales block_scales, Context context) {
+  if (auto reason = device_refusal(context.device, context.chosen_family); !reason.empty()) {
+    return Plan::refused(reason);
+  }
+  const bool needs_sm100 = block_scales.tiles || opt_in_family(context.device) == kSm100;
+  const Family family = needs_sm100 ? kSm100 : kSm90;
+  if (!runs(family, context.device, context.chosen_family)) {
+    return Plan::refused(why_not(family, context.device, context.chosen_family));
+  }
+  Plan plan{needs_sm100 ? "sm100 SwiGLU" : "sm90 SwiGLU"};
+  context.workspace.record_peak(&plan.workspace_bytes);
+  needs_sm100 ? sm100_swiglu(call, block_scales, context) : sm90_swiglu(call, context);
+  return plan;
+}
+
+}  // namespace jax_attn::cuda

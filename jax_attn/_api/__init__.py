@@ -1,0 +1,1 @@
+"""The public functions: they check the arguments, normalise them, and bind a primitive."""

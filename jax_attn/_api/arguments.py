@@ -1,0 +1,174 @@
+"""Checks the arguments of an attention call, and puts them in the form that the primitives take."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_attn._spec import dropout
+from jax_attn._spec.band import as_operand, band
+from jax_attn._spec.conversions import as_array, as_ids, as_int32, static_flag
+from jax_attn._spec.keywords import defaults_of
+from jax_attn._spec.operands import Arrays, wide_dtype
+from jax_attn._spec.options import Keywords, Options
+
+_DEFAULTS = defaults_of(Keywords)
+_LENGTHS = {"query_lengths": "query_seq_lengths", "key_lengths": "key_value_seq_lengths"}
+
+
+def normalise(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    keys_are_pool: bool = False,
+    **given: Any,
+) -> tuple[Arrays, Options]:
+    """Returns the operands that are present, all at full rank, and the static options.
+
+    A pool has one entry, which serves the whole batch.
+    """
+    keywords = _DEFAULTS | given
+    operands = _queries_keys_values(query, key, value, keys_are_pool)
+    options = Options.of(keywords, operands["query"].dtype)
+    batch, queries, heads, head_size = operands["query"].shape
+    _, keys, key_heads, _ = operands["key"].shape
+    logits_shape = (batch, heads, queries, keys)
+
+    if bias is not None:
+        operands["bias"] = _like_logits(bias, "bias", logits_shape)
+    if mask is not None:
+        operands["mask"] = _like_logits(mask, "mask", logits_shape)
+        if (dtype := operands["mask"].dtype) != jnp.bool_:
+            raise TypeError(f"mask must be boolean, got {dtype}; an additive mask goes in bias")
+    for name, keyword in _LENGTHS.items():
+        if keywords[keyword] is not None:
+            operands[name] = lengths(keywords[keyword], keyword, batch)
+    if keywords["segment_ids"] is not None:
+        operands |= _segments(keywords["segment_ids"], batch, queries, keys)
+    if keywords["sinks"] is not None:
+        operands["sinks"] = _sinks(keywords["sinks"], heads)
+    broadcast = static_flag(keywords["broadcast_dropout"], "broadcast_dropout")
+    if options.dropout_rate:
+        operands |= dropout.draw_words(keywords["dropout_rng"], logits_shape, broadcast=broadcast)
+
+    static: dict[str, Any] = {}
+    if (scale := keywords["scale"]) is None:
+        static["scale"] = 1 / math.sqrt(max(head_size, 1))
+    elif isinstance(scale, numbers.Real):
+        if not abs(float(scale)) <= float(jnp.finfo(jnp.float32).max):
+            raise ValueError(f"scale must be finite in float32, got {scale}")
+        static["scale"] = float(scale)
+    else:
+        operands |= _scales(scale, logits_shape, key_heads)
+
+    is_causal = static_flag(keywords["is_causal"], "is_causal")
+    lower, upper = band(batch, is_causal, keywords["local_window_size"], keywords["query_offset"])
+    if isinstance(lower, int) and isinstance(upper, int):
+        static.update(lower=lower, upper=upper)
+    else:
+        operands["bands"] = as_operand(jnp.int32(lower).reshape(-1), jnp.int32(upper).reshape(-1))
+    return operands, dataclasses.replace(options, **static)
+
+
+def _rank4(value: Any, name: str) -> Array:
+    array = as_array(value, name)
+    if array.ndim > 4:
+        raise ValueError(
+            f"{name} must have at most 4 axes, got shape {array.shape}; use jax.vmap for more"
+        )
+    if jnp.issubdtype(array.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real, got {array.dtype}")
+    return jnp.expand_dims(array, range(4 - array.ndim))
+
+
+def _queries_keys_values(query: Any, key: Any, value: Any, keys_are_pool: bool) -> Arrays:
+    query, key, value = _rank4(query, "query"), _rank4(key, "key"), _rank4(value, "value")
+    if not jnp.issubdtype(query.dtype, jnp.floating):
+        raise TypeError(f"query must have a floating-point dtype, got {query.dtype}")
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
+
+    batch, _, heads, head_size = query.shape
+    if keys_are_pool and key.shape[3] != head_size:
+        raise ValueError(f"key_pages must have query's head size, {head_size}, got {key.shape[3]}")
+    if not keys_are_pool and (key.shape[0], key.shape[3]) != (batch, head_size):
+        raise ValueError(
+            f"key must have shape ({batch}, S, K, {head_size}) to match query {query.shape}, "
+            f"got {key.shape}"
+        )
+    if value.shape[:3] != key.shape[:3]:
+        raise ValueError(
+            f"value must have key's batch, length and heads, {key.shape[:3]}, got {value.shape}"
+        )
+    if key.shape[2] == 0 or heads % key.shape[2] != 0:
+        raise ValueError(
+            f"the number of query heads must be a multiple of the number of key heads, "
+            f"got {heads} in query and {key.shape[2]} in key"
+        )
+    return {"query": query, "key": key, "value": value}
+
+
+def _like_logits(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    array = _rank4(value, name)
+    if any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
+        raise ValueError(
+            f"{name} must broadcast to (batch, heads, queries, keys) = {shape}, "
+            f"got {jnp.shape(as_array(value, name))}"
+        )
+    return array
+
+
+def lengths(value: Any, name: str, batch: int) -> Array:
+    array = as_int32(value, name)
+    if array.shape != (batch,):
+        raise ValueError(f"{name} must have shape ({batch},), got {array.shape}")
+    return array
+
+
+def _segments(segment_ids: Any, batch: int, queries: int, keys: int) -> Arrays:
+    # A list of two lists of numbers is a batch of two, and not a pair.
+    is_pair = isinstance(segment_ids, tuple) or (
+        isinstance(segment_ids, list) and any(getattr(x, "ndim", 0) == 2 for x in segment_ids)
+    )
+    if is_pair and len(segment_ids) != 2:
+        raise ValueError(f"segment_ids must be one array or a pair, got {len(segment_ids)} arrays")
+    if not is_pair and queries != keys:
+        raise ValueError(
+            f"segment_ids must be a (query ids, key ids) pair when there are {queries} queries "
+            f"and {keys} keys"
+        )
+    sides = as_ids(segment_ids if is_pair else (segment_ids,) * 2, "segment_ids")
+    for ids, length in zip(sides, (queries, keys), strict=True):
+        if ids.shape not in ((batch, length), (1, length), (length,)):
+            raise ValueError(f"segment_ids must have shape ({batch}, {length}), got {ids.shape}")
+    return {"query_segments": jnp.atleast_2d(sides[0]), "key_segments": jnp.atleast_2d(sides[1])}
+
+
+def _sinks(value: Any, heads: int) -> Array:
+    sinks = as_array(value, "sinks")
+    if sinks.shape != (heads,):
+        raise ValueError(f"sinks must have shape ({heads},), one a query head, got {sinks.shape}")
+    if jnp.issubdtype(sinks.dtype, jnp.complexfloating):
+        raise TypeError(f"sinks must be real, got {sinks.dtype}")
+    return sinks.astype(wide_dtype(sinks))[None]
+
+
+def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Arrays:
+    """`jax.nn` broadcasts a scale to (B, K, T, S)."""
+    batch, heads, queries, keys = logits_shape
+    scales = _like_logits(scale, "scale", (batch, key_heads, queries, keys))
+    scales = scales.astype(wide_dtype(scales))
+    if scales.shape[1:] == (1, 1, 1):
+        return {"scales": scales.squeeze((1, 2, 3))}
+    if scales.shape[1] != 1:
+        group = jnp.ones((1, 1, heads // key_heads, 1, 1), scales.dtype)
+        scales = jax.lax.collapse(scales[:, :, None] * group, 1, 3)
+    return {"score_scales": scales}

@@ -1,0 +1,88 @@
+"""A custom call in the convention of cpp/ffi/call.h, which exported programs store."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.export import is_symbolic_dim
+
+from jax_attn._backends import workspace
+from jax_attn._backends.native import plan
+from jax_attn._spec.operands import axes, result_type
+from jax_attn._spec.options import Options
+
+_REQUIRED = {"forward": plan.forward_operands, "backward": plan.backward_operands}
+OPERATIONS = tuple(_REQUIRED)
+
+
+class Call(NamedTuple):
+    """It lacks the workspace, which a GPU's target has for its last result."""
+
+    operation: str
+    operands: list[Any]  # arrays, or only their types
+    results: list[Any]
+    attributes: dict[str, Any]
+
+    def described(self, more_attributes: dict[str, Any]) -> Any:
+        """As a device's `plan` takes it."""
+        attributes = {name: np.array(x) for name, x in (self.attributes | more_attributes).items()}
+        return plan.Call(self.operands, self.results, attributes)
+
+    def is_symbolic(self) -> bool:
+        return any(is_symbolic_dim(n) for x in (*self.operands, *self.results) for n in x.shape)
+
+
+def attention_call(
+    operation: str,
+    operands: dict[str, Any],
+    results: dict[str, Any],
+    options: Options,
+    key_sharers: int = 1,
+) -> Call:
+    """Of operands that have one batch axis, and the dtypes that the kernels take."""
+    names = [*_REQUIRED[operation], *(name for name in plan.optional_operands if name in operands)]
+    if unknown := operands.keys() - set(names):
+        raise ValueError(f"the calling convention has no place for {sorted(unknown)}")
+    attributes = options.attributes()
+    attributes["optional_operands"] = _presence(plan.optional_operands, operands)
+    if optional_results := _presence(plan.optional_results, results):
+        attributes["optional_results"] = optional_results
+    if key_sharers != 1:
+        attributes["key_sharers"] = np.int32(key_sharers)
+    return Call(operation, [operands[name] for name in names], list(results.values()), attributes)
+
+
+def _presence(order: tuple[str, ...], present: Collection[str]) -> np.uint32:
+    return np.uint32(sum(1 << bit for bit, name in enumerate(order) if name in present))
+
+
+def smallest_like(operation: str, operands: dict[str, Any], options: Options) -> Call:
+    """A call with the features, the dtype and the heads of a primitive's, but only a few tokens.
+
+    Whether there is a kernel does not depend on the other sizes. Those may be symbolic, and are
+    not yet known for a call that is still to be sharded.
+    """
+    query, value = operands["query"], operands["value"]
+    heads, head_size, value_size = query.shape[-2], query.shape[-1], value.shape[-1]
+    sizes = {
+        "n": 1 if is_symbolic_dim(heads) else heads,
+        "h": workspace.head_size_bound(head_size) if is_symbolic_dim(head_size) else head_size,
+        "v": workspace.head_size_bound(value_size) if is_symbolic_dim(value_size) else value_size,
+        "s": options.page_size or 1,
+        "e": 2,
+    }
+    dtypes = {"mask": jnp.uint32, "bias": jnp.float32, "lse": jnp.float32}
+    dtypes |= dict.fromkeys(("query_segments", "key_segments"), jnp.int32)
+    small = {
+        name: jax.ShapeDtypeStruct(
+            (1, *(sizes.get(axis, 1) for axis in axes(name))), dtypes.get(name, x.dtype)
+        )
+        for name, x in operands.items()
+    }
+    if operation == "forward":
+        results = ("out", "lse", *["lse_remainder"] * ("bias" in operands))
+    else:
+        results = ("d_query", "d_key", "d_value")
+    return attention_call(operation, small, {x: result_type(x, small) for x in results}, options)

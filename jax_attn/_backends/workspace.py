@@ -1,0 +1,67 @@
+"""Bounds on the workspace, in floats, for calls whose sizes are symbolic.
+
+The plan gives the exact size of any other. These only have to be large enough, on every GPU and
+for every value of the sizes; tests/plan holds them against the plan.
+"""
+
+from typing import Any
+
+from jax.core import max_dim, min_dim
+
+from jax_attn._spec.operands import Shape, ceil_div, packed_sequences
+from jax_attn._spec.options import Options
+
+_ALIGNMENT = 16 * 64  # sixteen pieces, which each begin on 256 bytes
+_MAX_TILE = 384  # rows that a block holds
+_MAX_SPLIT_ROWS = 233_472  # of partial results; two waves of blocks on the largest GPU
+
+
+def head_size_bound(size: Any) -> int:
+    """The tile that a head is padded to, or more than any GPU kernel takes."""
+    return next((x for x in (64, 128, 256) if max_dim(size, x) == x), 2**20)
+
+
+def attention_floats(operation: str, operands: dict[str, Any], options: Options) -> Any:
+    """Of operands that have one batch axis, and a cache that is not yet cut into pages."""
+    batch, queries, heads, head_size = operands["query"].shape
+    _, keys, key_heads, value_size = operands["value"].shape
+    if options.page_size:
+        keys = operands["page_table"].shape[1] * options.page_size
+    channels = max(head_size_bound(head_size), head_size_bound(value_size))
+    sequences = packed_sequences(operands) + 1
+
+    floats = _ALIGNMENT + _tables(operands, queries, keys)
+    if operation == "backward":
+        # Each query's statistics and sums of dQ, and the sums of dK and dV of a split group.
+        sums = heads * (queries + 16 * sequences) * (channels + 5)
+        if heads != key_heads:
+            sums += key_heads * keys * (head_size + value_size)
+        return floats + _tables(operands, keys, queries) + batch * sums
+
+    if options.quantize:
+        floats += batch * key_heads * (ceil_div(keys, 128) + sequences) * 72 * channels
+    elif not options.page_size:  # AMD's kernels repack the values
+        floats += batch * key_heads * (keys + 3 * sequences) * channels // 2
+
+    # Split-KV: a table of the decoding jobs, and the partial results.
+    jobs = batch * (ceil_div(queries * (heads // key_heads), 16) if options.page_size else heads)
+    lists = ceil_div(keys, 16) if operands.keys() & {"mask", "query_segments"} else 0
+    parts = min_dim(batch * heads * (queries + _MAX_TILE) * (keys // 8 + 8), _MAX_SPLIT_ROWS)
+    return floats + jobs * (3 + lists) + (parts + 128 * key_heads) * (value_size + 2)
+
+
+def _tables(operands: dict[str, Any], held: Any, streamed: Any) -> Any:
+    """Those of cpp/gpu/work_list.h, with the smallest tiles that any kernel has."""
+    has_pattern = bool(operands.keys() & {"mask", "query_segments"})
+    if not has_pattern and "query_offsets" not in operands:
+        return 0
+    slots, tiles = ceil_div(held, 32) + 1 + packed_sequences(operands), ceil_div(streamed, 16)
+    planes = operands["mask"].shape[1] if "mask" in operands else 1
+    per_slot = 3 + 2 * ceil_div(tiles, 32) * has_pattern
+    return operands["query"].shape[0] * (planes * slots * per_slot + 4 * (slots + 2 * tiles))
+
+
+def swiglu_floats(activations: Shape) -> Any:
+    """In bfloat16. Any quantised format is smaller, but pads its scales to 128 rows."""
+    rows, channels = activations
+    return (rows + 128) * (channels // 2) + _ALIGNMENT

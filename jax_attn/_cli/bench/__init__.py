@@ -1,0 +1,1 @@
+"""The benchmark: its workloads, its contestants, and how they are judged and timed."""

@@ -1,0 +1,1 @@
+"""What attention is: its operands, its options, and its formula in plain JAX."""

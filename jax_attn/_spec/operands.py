@@ -1,0 +1,126 @@
+"""The table of operands and results, from which every rule for transforming them is derived."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Arrays = dict[str, Array]
+Shape = tuple[Any, ...]  # of integers or symbolic sizes
+
+# Every array begins with the batch axes: the call's own, and in front of it one for each `vmap`.
+# Along those an array is whole or 1. Its other axes are:
+#
+#   t queries, s keys, n query heads, k key heads, h and v head sizes, e a band's edges,
+#   o the offsets of packed sequences, p the pages of a sequence. One in capitals may be 1.
+#
+# "d_<name>" is a tangent or cotangent, and has the axes of <name>.
+_AXES = {
+    "query": "tnh",
+    "key": "skh",
+    "value": "skv",
+    "scales": "",
+    "query_lengths": "",
+    "key_lengths": "",
+    "bands": "e",
+    "query_offsets": "o",
+    "key_offsets": "o",
+    "query_segments": "t",
+    "key_segments": "s",
+    "sinks": "n",
+    "mask": "NTS",
+    "bias": "NTS",
+    "score_scales": "NTS",
+    "query_words": "nt",
+    "key_words": "s",
+    "page_table": "p",
+    "out": "tnv",
+    "lse": "nt",
+    "lse_remainder": "nt",
+    "centres": "tnh",
+    "row_sums": "nt",
+    "slopes": "nt",
+}
+DIFFERENTIABLE = ("query", "key", "value", "scales", "score_scales", "sinks", "bias")
+# Their gradients cost extra work, and are computed only where they are asked for.
+EXTRA_GRADIENTS = ("sinks", "bias")
+RESULTS = ("out", "lse")
+# What float32 rounded off the log-sum-exp, which a huge bias makes matter to the backward kernel.
+REMAINDER = "lse_remainder"
+# What the backward pass over a part of the keys adds to its gradients; see _spec/centring.py.
+CENTRING = ("centres", "row_sums", "slopes")
+
+
+def derivative(name: str) -> str:
+    return f"d_{name}"
+
+
+def primal(name: str) -> str:
+    return name.removeprefix("d_")
+
+
+def axes(name: str) -> str:
+    """Those that follow the batch axes."""
+    return _AXES[primal(name)]
+
+
+def axis_of(name: str, letters: str) -> int | None:
+    """Counted from the end: the array's axis that has one of the letters, if it has any."""
+    own = axes(name).lower()
+    return next((index - len(own) for index, letter in enumerate(own) if letter in letters), None)
+
+
+def batch_shape(name: str, array: Any) -> Shape:
+    return tuple(array.shape[: array.ndim - len(axes(name))])
+
+
+def with_batch(name: str, array: Array, batch: Shape) -> Array:
+    return jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :]))
+
+
+def is_per_score(name: str) -> bool:
+    """Such an array may be of size T x S, so its gradient is summed to its own shape at once. Any
+    other result has the whole batch."""
+    return axes(name).isupper()
+
+
+def has_whole_batch(name: str) -> bool:
+    return primal(name) in ("query", *RESULTS, REMAINDER)
+
+
+def inputs_among(operands: dict[str, Any]) -> dict[str, Any]:
+    """What the forward primitive was given, out of a later primitive's operands."""
+    inputs = _AXES.keys() - {*RESULTS, REMAINDER}
+    return {name: x for name, x in operands.items() if name in inputs}
+
+
+def wide_dtype(array: Any) -> Any:
+    """The dtype of logits and sums: float32, unless the array has more."""
+    return jnp.dtype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def result_type(name: str, operands: dict[str, Any]) -> jax.ShapeDtypeStruct:
+    query = operands["query"]
+    batch = batch_shape("query", query)
+    if primal(name) != "lse" and (like := operands.get(primal(name))) is not None:
+        shape = like.shape if is_per_score(name) else (*batch, *like.shape[len(batch) :])
+        return jax.ShapeDtypeStruct(shape, like.dtype)
+    size = dict(zip("tnh", query.shape[-3:], strict=True)) | {"v": operands["value"].shape[-1]}
+    shape = (*batch, *(size[letter] for letter in axes(name)))
+    return jax.ShapeDtypeStruct(shape, query.dtype if axis_of(name, "hv") else wide_dtype(query))
+
+
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def packed_sequences(operands: dict[str, Any]) -> int:
+    """Of operands with one batch axis. What lies before and after the offsets counts as two."""
+    return operands["query_offsets"].shape[1] + 1 if "query_offsets" in operands else 0
+
+
+def sum_to(array: Array, shape: Shape) -> Array:
+    """Undoes a broadcast in a gradient."""
+    summed = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
+    return array.sum(summed, keepdims=True) if summed else array

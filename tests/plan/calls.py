@@ -1,0 +1,147 @@
+"""Calls by their sizes and features: as a plan is asked about them, and as cases to run."""
+
+import dataclasses
+import random
+
+import jax
+import numpy as np
+
+from jax_attn._backends import convention
+from jax_attn._primitives import kernel_call
+from jax_attn._spec.operands import ceil_div, result_type
+from jax_attn._spec.options import Options
+from tests.cases import Case, normal
+
+FEATURES = ("segments", "mask", "bias", "cap", "dropout", "reproducible", "packed", "causal")
+PAGE_SIZE, SEQUENCES = 32, 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    batch: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    dtype: str
+    features: tuple[str, ...] = ()  # of FEATURES, and "fp8", "pages" and "highest"
+    trains: bool = True
+
+    def __str__(self):
+        sizes = "x".join(map(str, dataclasses.astuple(self)[:7]))
+        return "-".join((self.dtype, sizes, *self.features))
+
+    @classmethod
+    def drawn(cls, seed, longest, features=FEATURES):
+        rng = random.Random(seed)
+        chosen = [name for name in features if rng.random() < 0.2]
+        if "packed" in chosen or "pages" in chosen:
+            excluded = ("segments", "mask", "bias", *("packed", "dropout") * ("pages" in chosen))
+            chosen = [name for name in chosen if name not in excluded]
+        key_heads, head_size = rng.choice([1, 2, 3]), rng.choice([32, 64, 96, 128, 192, 256])
+        return cls(
+            batch=1 if "packed" in chosen else rng.choice([1, 2]),
+            queries=rng.choice([1, 5, rng.randint(17, 300), rng.randint(17, longest)]),
+            keys=rng.choice([rng.randint(17, longest), 8 * rng.randint(3, longest // 8)]),
+            heads=key_heads * rng.choice([1, 4]),
+            key_heads=key_heads,
+            head_size=head_size,
+            value_size=rng.choice([head_size, 64]),
+            dtype=rng.choice(["bfloat16", "bfloat16", "float16", "float32"]),
+            features=tuple(chosen),
+            trains=not {"fp8", "pages"} & set(chosen) and rng.random() < 0.5,
+        )
+
+    @property
+    def options(self):
+        return Options(
+            upper=self.keys - self.queries if "causal" in self.features else Options.upper,
+            soft_cap=3.0 if "cap" in self.features else None,
+            dropout_rate=0.25 if "dropout" in self.features else 0.0,
+            precision=jax.lax.Precision.HIGHEST if "highest" in self.features else None,
+            reproducible="reproducible" in self.features,
+            quantize="fp8" if "fp8" in self.features else None,
+            page_size=PAGE_SIZE if "pages" in self.features else None,
+        )
+
+    def operands(self, operation):
+        """Their types, with a pool that is not yet cut into pages."""
+        batch, queries, keys, heads = self.batch, self.queries, self.keys, self.heads
+        pages = ceil_div(keys, PAGE_SIZE)
+        cache = (1, pages * PAGE_SIZE) if "pages" in self.features else (batch, keys)
+        types = {
+            "query": ((batch, queries, heads, self.head_size), self.dtype),
+            "key": ((*cache, self.key_heads, self.head_size), self.dtype),
+            "value": ((*cache, self.key_heads, self.value_size), self.dtype),
+        }
+        of_features = {
+            "segments": {
+                "query_segments": ((batch, queries), "int32"),
+                "key_segments": ((batch, keys), "int32"),
+            },
+            "mask": {"mask": ((1, 1, queries, ceil_div(keys, 32)), "uint32")},
+            "bias": {"bias": ((1, 1, queries, keys), self.dtype)},
+            "dropout": {
+                "query_words": ((batch, heads, queries), "uint32"),
+                "key_words": ((batch, keys), "uint32"),
+            },
+            "packed": dict.fromkeys(
+                ("query_offsets", "key_offsets"), ((1, SEQUENCES + 1), "int32")
+            ),
+            "pages": {"page_table": ((batch, pages), "int32")},
+        }
+        for feature in self.features:
+            types |= of_features.get(feature, {})
+        operands = {name: jax.ShapeDtypeStruct(*x) for name, x in types.items()}
+        if operation == "backward":
+            residuals = ("out", "lse", "d_out", *self._remainder)
+            operands |= {name: result_type(name, operands) for name in residuals}
+        return operands
+
+    def call(self, operation):
+        operands, options = self.operands(operation), self.options
+        if operation == "forward":
+            results = {x: result_type(x, operands) for x in ("out", "lse", *self._remainder)}
+        else:
+            results = {x: result_type(x, operands) for x in ("d_query", "d_key", "d_value")}
+            if "bias" in operands:
+                results["d_bias"] = kernel_call._bias_gradient_parts(operands, 1)
+            results |= kernel_call._centring_arrays(operands, options)
+        for name in ("key", "value") * ("pages" in self.features):
+            _, tokens, *head = operands[name].shape
+            operands[name] = operands[name].update(shape=(tokens // PAGE_SIZE, PAGE_SIZE, *head))
+        return convention.attention_call(operation, operands, results, options)
+
+    @property
+    def operations(self):
+        return ("forward", "backward")[: 1 + self.trains]
+
+    def case(self):
+        """Of any but a paged call."""
+        queries, keys = self.queries, self.keys
+        ids = [np.arange(n)[None].repeat(self.batch, 0) * 3 // n for n in (queries, keys)]
+        offsets = [np.arange(SEQUENCES + 1) * n // SEQUENCES for n in (queries, keys)]
+        of_features = {
+            "segments": lambda: {"segment_ids": tuple(ids)},
+            "mask": lambda: {"mask": normal(7, (queries, keys), "float32") < 1},
+            "bias": lambda: {"bias": normal(8, (queries, keys), self.dtype)},
+            "cap": lambda: {"logits_soft_cap": self.options.soft_cap},
+            "dropout": lambda: {"dropout_rate": 0.25, "dropout_rng": np.uint32([1, 2])},
+            "reproducible": lambda: {"reproducible": True},
+            "packed": lambda: dict(zip(("cu_seqlens_q", "cu_seqlens_k"), offsets, strict=True)),
+            "causal": lambda: {"is_causal": True},
+            "highest": lambda: {"precision": "highest"},
+            "fp8": dict,  # its judge asks for that
+        }
+        options = {
+            name: x for feature in self.features for name, x in of_features[feature]().items()
+        }
+        if "causal" in self.features and "packed" not in self.features:
+            options["query_offset"] = keys - queries
+        return Case.draw(*dataclasses.astuple(self)[:8], **options)
+
+    @property
+    def _remainder(self):
+        return ("lse_remainder",) * ("bias" in self.features)

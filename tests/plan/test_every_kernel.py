@@ -1,0 +1,99 @@
+"""Runs every instantiation of an attention kernel in the simulator, in every sample of the suite.
+
+The plan says which kernels a call launches, so a few calls that reach them all can be picked from
+thousands. Which few those are changes with the commit.
+"""
+
+import functools
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from jax_attn._backends import native
+from tests import sampling
+from tests.cases import assert_right
+from tests.fp8.judge import assert_right_in_fp8
+from tests.plan.calls import Shapes
+from tests.sim import backend as simulator
+
+# Compute capability, multiprocessors, and the family that is chosen by hand.
+GPUS = [(90, 4, 0), (86, 3, 0), (80, 3, 0), (100, 3, 100), (120, 3, 120)]
+HEADS = [(32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+DTYPES = [("bfloat16",), ("float16",), ("float32",), ("float32", "highest")]
+FEATURES = ["", "segments", "mask", "bias", "bias mask", "cap", "dropout", "bias cap dropout"]
+FEATURES += ["reproducible", "reproducible cap"]
+
+
+def candidates_of(head, dtype, precision):
+    def shapes(queries, keys, heads, features="", trains=False):
+        sizes = (1, queries, keys, heads, 2 if heads == 2 else 1, *head)
+        return Shapes(*sizes, dtype, (*features.split(), *precision), trains)
+
+    yield from (shapes(70, 120, 1, features, trains=True) for features in FEATURES)
+    yield shapes(70, 100, 1, trains=True)  # the narrow tiles
+    yield shapes(256, 100, 8, trains=True)  # a group that is split between blocks
+    yield from (shapes(190, 72, 4, features) for features in ("", "bias"))  # three consumers
+    yield from (shapes(rows, 2100, 1) for rows in (30, 190))  # split keys
+    yield shapes(190, 2100, 5)  # both
+    yield shapes(500, 1030, 2)  # blocks in pairs
+    yield from (shapes(rows, 300, 4, "mask") for rows in (1, 5))  # decoding
+    yield shapes(40, 200, 1, "fp8")
+
+
+def candidates():
+    for (dtype, *precision), head in itertools.product(DTYPES, HEADS):
+        yield from candidates_of(head, dtype, precision)
+    yield Shapes(1, 20, 33000, 1, 1, 32, 32, "bfloat16", ("segments",), False)  # long rows of a map
+
+
+@functools.cache
+def cover():
+    """Greedily: each next call is the one with the most new kernels for its cost."""
+    launched = {}
+    for shapes in candidates():
+        calls = [shapes.call(operation) for operation in shapes.operations]
+        for gpu in GPUS:
+            device = native.plan.CudaDevice(*gpu[:2], "80 90 100 120")
+            plans = [
+                device.plan(x.operation, x.described({"family": np.int32(gpu[2])})) for x in calls
+            ]
+            launched[gpu, shapes] = {name for plan in plans for name in plan.launches}
+
+    rng = random.Random(sampling.seed())
+    costs = {
+        (gpu, x): rng.uniform(1, 2) * (1 + x.queries * x.keys * x.heads / 1e5)
+        for gpu, x in launched
+    }
+    chosen, missing = {}, set().union(*launched.values())
+    while missing:
+        best = max(launched, key=lambda key: len(launched[key] & missing) / costs[key])
+        chosen[best] = launched[best] & missing
+        missing -= launched[best]
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("gpu", "shapes"), cover(), ids=lambda x: f"sm{x[0]}" if type(x) is tuple else str(x)
+)
+def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
+    capability, multiprocessors, family = gpu
+    monkeypatch.setenv("JAX_ATTN_KERNELS", f"sm{family}" if family else "")
+    case = shapes.case()
+    settings = {"compute_capability": capability, "multiprocessors": multiprocessors}
+    with simulator.simulated_gpu_for(request.node, **settings) as backend:
+        if "fp8" in shapes.features:
+            assert_right_in_fp8(case)
+        else:
+            assert_right(case, None if shapes.trains else case.run_forward())
+        planned = [name for plan in backend.planned for name in plan.launches]
+        assert simulator.library().launches() == len(planned)
+    assert cover()[gpu, shapes] <= set(planned)
+
+
+def test_simulated_calls_reach_every_kernel_that_is_compiled():
+    """Those of adaln_swiglu have one for each format, and tests/mlp runs every format."""
+    compiled = simulator.library().kernels().decode().splitlines()
+    of_attention = {name for name in compiled if "Swiglu" not in name and "Activate" not in name}
+    assert set().union(*cover().values()) == of_attention

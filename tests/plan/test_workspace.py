@@ -1,0 +1,94 @@
+"""The plan's workspace is what the launcher takes, and the bound for symbolic sizes covers it."""
+
+import dataclasses
+import itertools
+
+import jax
+import pytest
+
+from jax_attn._backends import BACKENDS, workspace
+from tests.plan.calls import FEATURES, Shapes
+from tests.sim import backend as simulator
+from tests.sim.gfx942 import backend as interpreter
+from tests.sim.standing_in import with_workspace
+
+PIECE_FLOATS = 64  # pieces of the workspace come in multiples of this
+GPUS = [(90, 3), (90, 16), (86, 5), (100, 4), (90, 40), (80, 2)]
+
+
+def affordable(seed, most_products, features=FEATURES):
+    """Long on one side or with many heads, but not all at once, which takes minutes to simulate."""
+    drawn = (Shapes.drawn(f"{seed} {attempt}", 1400, features) for attempt in itertools.count())
+    return next(
+        x for x in drawn if x.batch * x.heads * x.queries * x.keys * x.head_size < most_products
+    )
+
+
+def assert_takes_just_the_plan(shapes, on_device, launches_of):
+    """With more room the launches stay as they are, and with any less they cannot."""
+    case, operation, planned = shapes.case(), shapes.operations[-1], []
+
+    def launches_with(extra_floats):
+        def change(own, floats):
+            if own != operation:
+                return floats
+            planned.append(floats)
+            return floats + extra_floats
+
+        with pytest.MonkeyPatch.context() as monkeypatch, on_device():
+            with_workspace(monkeypatch, change)
+            return launches_of(case.run if shapes.trains else case.run_forward)
+
+    as_planned = launches_with(0)
+    assert launches_with(2**22) == as_planned
+    if planned[0] >= PIECE_FLOATS:
+        try:
+            outcome = launches_with(-PIECE_FLOATS)
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            outcome = str(error)
+        assert outcome != as_planned
+        assert isinstance(outcome, list) or "bytes too small" in outcome
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_simulated_cuda_launcher_takes_what_was_planned(seed):
+    capability, multiprocessors = GPUS[seed % len(GPUS)]
+
+    def launches_of(run):
+        sizes = ("blocks", "threads", "shared_bytes")
+        return [[launch[size] for size in sizes] for launch in simulator.launches_of(run)]
+
+    assert_takes_just_the_plan(
+        affordable(seed, 6e7),
+        lambda: simulator.simulated_gpu(
+            compute_capability=capability, multiprocessors=multiprocessors
+        ),
+        launches_of,
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_simulated_rocm_launcher_takes_what_was_planned(seed):
+    drawn = affordable(seed, 2e7, ("segments", "mask", "packed", "causal", "reproducible"))
+    shapes = dataclasses.replace(drawn, head_size=64, value_size=64, dtype="bfloat16")
+    assert_takes_just_the_plan(
+        shapes, interpreter.interpreted_gpu, lambda run: (run(), interpreter.launches())[1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("platform", "family"), [("cuda", ""), ("cuda", "sm100"), ("cuda", "sm120"), ("rocm", "")]
+)
+def test_bound_for_symbolic_sizes_is_enough(platform, family, monkeypatch):
+    monkeypatch.setenv("JAX_ATTN_KERNELS", family)
+    backend, planned = BACKENDS[platform], 0
+    for seed in range(1500):
+        shapes = Shapes.drawn(seed, 2 ** (8 + seed % 10), (*FEATURES, "fp8", "pages"))
+        for operation in shapes.operations:
+            bound = workspace.attention_floats(
+                operation, shapes.operands(operation), shapes.options
+            )
+            for plan in backend.plans(shapes.call(operation), backend.usual_devices()):
+                assert plan.workspace_bytes <= 4 * bound, (operation, shapes)
+                planned += plan.workspace_bytes > 0
+    assert planned > 300
