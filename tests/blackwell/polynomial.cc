@@ -2,6 +2,8 @@
 #include <bit>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
+#include <initializer_list>
 
 #include "cuda/device/warp/exp2.h"
 

@@ -8,6 +8,8 @@ from tests import toolchain
 from tests.cuda.test_compiler_report import CUDA, faults_in, report_of
 from tools.machine_code import faults_of
 
+pytestmark = pytest.mark.thorough
+
 # Of a whole row of scores in the forward kernels, and the one that corrects the sum.
 EXPONENTIALS = 128 + 1
 

@@ -5,7 +5,9 @@ import jax
 import pytest
 
 import jax_attn
-from jax_attn._cli import bench, check, decoding, exponentials, floors, main
+from jax_attn._cli import check, main
+from jax_attn._cli.bench import command as bench
+from jax_attn._cli.bench import contestants, decoding, exponentials, floors
 from jax_attn._cli.bench.decoding import Decoding
 from jax_attn._cli.bench.floors import Limits
 from jax_attn._cli.bench.fp8 import Fp8Attention
@@ -33,7 +35,8 @@ DECODING_VARIANTS = (
 @pytest.fixture
 def _wrong_kernels(monkeypatch):
     right = jax_attn.dot_product_attention
-    monkeypatch.setattr(jax_attn, "dot_product_attention", lambda *x, **y: 1.05 * right(*x, **y))
+    for module in (contestants, decoding):
+        monkeypatch.setattr(module, "dot_product_attention", lambda *x, **y: 1.05 * right(*x, **y))
 
 
 @pytest.fixture
@@ -77,7 +80,7 @@ def test_simulated_check_reaches_every_gfx942_kernel(capsys):
         assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert "kernels: gfx942" in output
-    assert "left to plain JAX: the gfx942 kernels take no bias" in output
+    assert "left to plain JAX: the gfx942 kernels take no soft cap or bias or dropout" in output
     images = interpreter.built_module().code_objects()
     built = {name for image in images for name in resources(image) if "_f16" not in name}
     assert {name for name, _ in interpreter.launches()} == built
@@ -117,7 +120,7 @@ def test_simulated_bench_passes_over_what_gfx942_refuses(run_bench):
         status, results = run_bench("tiny-everything")
     assert status == 0
     assert [bool(result["seconds"]) for result in results] == [True, True, False] * 2
-    assert results[2]["refusal"] == "the gfx942 kernels take no bias"
+    assert results[2]["refusal"] == "the gfx942 kernels take no soft cap or bias or dropout"
 
 
 def test_bench_writes_a_table_json_and_a_plot(run_bench, capsys, tmp_path):
@@ -143,8 +146,8 @@ def test_simulated_bench_races_precisions(run_bench, capsys, monkeypatch):
         status, results = run_bench("fp8", "swiglu")
     assert status == 0
     assert all(result["seconds"] for result in results)
-    in_fp8, rescaling_always, in_16_bits = (x["relative_errors"][0] for x in results[:3])
-    assert in_16_bits < 1e-2 < in_fp8 == rescaling_always
+    in_fp8, in_16_bits = (x["relative_errors"][0] for x in results[:2])
+    assert in_16_bits < 1e-2 < in_fp8
     assert "XLA, 16 bits" in capsys.readouterr().out
 
 

@@ -3,7 +3,8 @@ import json
 import jax
 import pytest
 
-from jax_attn._cli import exponentials, main, timing
+from jax_attn._cli import main
+from jax_attn._cli.bench import exponentials, timing
 from jax_attn._cli.bench.floors import Limits
 from jax_attn._cli.bench.workloads import Workload
 from tests.sim.backend import simulated_gpu

@@ -70,6 +70,7 @@ def faults_in(report, allowed_bytes=lambda _: 0, local_arrays=None):
     return spills + re.findall(r"\(C75\d\d\).*", report)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
 def test_no_spill_and_no_serialised_wgmma(source, tmp_path):
     """The kernels with every feature behind a branch may spill a few registers."""
@@ -78,11 +79,13 @@ def test_no_spill_and_no_serialised_wgmma(source, tmp_path):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", ["sm120/fp8_forward.cu", "fp8/quantise.cu"])
 def test_no_spill_on_sm120(source, tmp_path):
     assert faults_in(report_of(CUDA / source, tmp_path, "120a")) == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)
 def test_portable_kernels_spill_no_tile(source, tmp_path):
     """A tile is 128 bytes a thread. Split arithmetic has twice the operands."""

@@ -13,6 +13,7 @@ def faults_in(kernels):
     return [fault for kernel in kernels for fault in faults_of(kernel)]
 
 
+@pytest.mark.thorough
 def test_every_kernel_of_this_build():
     """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
     module = native.cuda or toolchain.unavailable("the CUDA module")
@@ -22,6 +23,7 @@ def test_every_kernel_of_this_build():
     assert built <= {kernel.architecture for kernel in kernels}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("architecture", ["100", "120"])
 def test_decoding_on_blackwell(architecture, tmp_path):
     """Its copies have the cache hint that ptxas 13.0 gets wrong there."""

@@ -72,6 +72,7 @@ def test_the_loop_updates_the_cache_in_place():
     assert "copy" not in makers
 
 
+@pytest.mark.thorough
 def test_pretrained_model():
     try:
         folder = lm.download()

@@ -73,6 +73,7 @@ def relative_error(got, want):
     return norm(a.astype(b.dtype) - b for a, b in zip(got, want, strict=True)) / norm(want)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_backend")
 def test_gradients(model):
     layers = []

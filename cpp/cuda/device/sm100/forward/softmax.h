@@ -116,7 +116,7 @@ class ForwardSoftmax {
       for (int i = 2; i < kRun; i += 2)
         largest[run] = ptx::max3(largest[run], scores[run][i], scores[run][i + 1]);
     }
-    return ptx::max(ptx::max(largest[0], largest[1]), largest[2], largest[3]);
+    return ptx::max3(ptx::max(largest[0], largest[1]), largest[2], largest[3]);
   }
 
   JAX_ATTN_DEVICE void hide(Scores& scores, const gpu::Task& task, gpu::Step step) const {
