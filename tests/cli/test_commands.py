@@ -74,18 +74,20 @@ def test_check_fails_on_wrong_kernels(capsys):
     assert "WRONG" in capsys.readouterr().out
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_only_bfloat16")
 def test_simulated_check_reaches_every_gfx942_kernel(capsys):
     with interpreter.interpreted_gpu(compute_units=6):
         assert main(["check"]) == 0
     output = capsys.readouterr().out
     assert "kernels: gfx942" in output
-    assert "left to plain JAX: the gfx942 kernels take no soft cap or bias or dropout" in output
+    assert "left to plain JAX: the gfx942 kernels take no bias or dropout" in output
     images = interpreter.built_module().code_objects()
     built = {name for image in images for name in resources(image) if "_f16" not in name}
     assert {name for name, _ in interpreter.launches()} == built
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("_only_bfloat16")
 def test_simulated_check_of_the_blackwell_family(capsys):
     with simulated_gpu(compute_capability=100):

@@ -50,7 +50,9 @@ def assert_takes_just_the_plan(shapes, on_device, launches_of):
         assert isinstance(outcome, list) or "bytes too small" in outcome
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(x, marks=[pytest.mark.thorough] * (x >= 12)) for x in range(36)]
+)
 def test_simulated_cuda_launcher_takes_what_was_planned(seed):
     capability, multiprocessors = GPUS[seed % len(GPUS)]
 
