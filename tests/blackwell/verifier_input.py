@@ -4,8 +4,8 @@ import struct
 
 from tests.sim import backend as simulator
 
-# The simulator's tensor map: a mark, the data, sizes, strides, the box, and whether it swizzles.
-TENSOR_MAP, TENSOR_MAP_BYTES, MARK = struct.Struct("8sQ4q4q4i?"), 128, b"ensormap"
+# The simulator's DecodedMap: a mark, flags, the data, sizes, strides, the box, and the swizzle.
+TENSOR_MAP, TENSOR_MAP_BYTES, MARK = struct.Struct("8s8xQ4q4q4i?"), 128, b"ensormap"
 
 
 def main_launch_of(call, multiprocessors=1):
