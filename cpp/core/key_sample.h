@@ -94,9 +94,7 @@ class CentreTile {
   }
 
   // Which of the `wanted` queries see a key, by the segment ids, the mask and the bias.
-  // `bias_at(offset)` reads the bias as a float.
-  template <class BiasAt>
-  JAX_ATTN_INLINE QueryBits viewers_of(int key, QueryBits wanted, BiasAt bias_at) const {
+  JAX_ATTN_INLINE QueryBits viewers_of(int key, QueryBits wanted) const {
     const int head = key_head_ * problem_.group_size();
     const Interval all = queries();
     const auto keep_if = [&](auto sees) {
@@ -125,7 +123,7 @@ class CentreTile {
       const int64_t column =
           shape.plane_offset(sequence_.batch, head) + key * shape.column_stride();
       keep_if([&](int query) {
-        return bias_at(column + int64_t{query} * shape.row_stride()) > kMaskingBias;
+        return !problem_.bias.is_masking_at(column + int64_t{query} * shape.row_stride());
       });
     }
     return wanted;
@@ -171,9 +169,6 @@ class CentreTile {
   }
 
  private:
-  // Additive masks are -10,000 or lower, and no learned bias comes near.
-  static constexpr float kMaskingBias = -1000.0f;
-
   // The key that stands where the tile's first query does.
   JAX_ATTN_INLINE int diagonal() const {
     const int queries = sequence_.queries.size(), keys = sequence_.keys.size();

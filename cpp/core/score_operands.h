@@ -37,6 +37,16 @@ struct Bias {
   Broadcast shape;
 
   JAX_ATTN_INLINE explicit operator bool() const { return data != nullptr; }
+
+  // Whether an element is -1000 or lower. Additive masks are, and no learned bias comes near. The
+  // bits of negative floats grow with their magnitude, and those of a float32 begin as a bfloat16.
+  JAX_ATTN_INLINE bool is_masking_at(int64_t offset) const {
+    constexpr uint16_t kLimitInFloat16 = 0xe3d0, kLimitInBFloat16 = 0xc47a;
+    const int is_wide = type == ElementType::kFloat32;
+    const uint16_t* const upper_halves = static_cast<const uint16_t*>(data) + is_wide;
+    return upper_halves[offset << is_wide] >=
+           (type == ElementType::kFloat16 ? kLimitInFloat16 : kLimitInBFloat16);
+  }
 };
 
 inline constexpr int kWordBits = 32;

@@ -14,11 +14,6 @@ void find_centres(const Problem& problem, const BackwardBuffers& buffers, int in
   const Interval queries = tile.queries();
   if (queries.empty()) return;
   const Matrix sums(1, problem.head_size);
-  const auto bias_at = [&](int64_t offset) {
-    return with_element(problem.bias.type, [&]<class Stored>(Stored) {
-      return widen(static_cast<const Stored*>(problem.bias.data)[offset]);
-    });
-  };
 
   int32_t* const indices = tile.indices();
   for (int query = queries.begin; query < queries.end; ++query) indices[query] = Centring::kNone;
@@ -42,7 +37,7 @@ void find_centres(const Problem& problem, const BackwardBuffers& buffers, int in
   for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
     const KeySample sample = tile.sample(CentreTile::Reach(reach));
     QueryBits viewers[KeySample::kMaxKeys];
-    for (int i = 0; i < sample.size; ++i) viewers[i] = tile.viewers_of(sample[i], wanted, bias_at);
+    for (int i = 0; i < sample.size; ++i) viewers[i] = tile.viewers_of(sample[i], wanted);
     wanted &= ~tile.for_each_group(viewers, sample.size, [&](Interval group, SampleBits keys) {
       average(sample, group, keys);
     });

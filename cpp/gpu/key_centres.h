@@ -54,6 +54,16 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
   }
 }
 
+// As is usual with a bias, and within a long segment.
+template <class Lanes>
+JAX_ATTN_DEVICE bool all_see_whole_sample(const CentreStorage& shared, KeySample sample,
+                                          Interval queries) {
+  bool is_hidden = sample.size == 0;
+  for (int key = Lanes::lane(); key < sample.size; key += Lanes::kCount)
+    is_hidden |= shared.viewers[key] != first_bits(queries.size());
+  return !Lanes::any(is_hidden);
+}
+
 template <class Lanes, class Element, class Floats>
 JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& shared) {
   const CentreTile tile(params.problem, params.centring, Lanes::block());
@@ -62,28 +72,27 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
   const int own_query = queries.begin + Lanes::thread();
   int own_index = Centring::kNone;
 
+  KeySample sample = tile.sample(CentreTile::kNearby);
+  const auto average = [&](Interval group, SampleBits keys) {
+    average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
+    if (group.contains(own_query)) own_index = tile.index_of(group);
+  };
+
   if (!CentreTile::is_patterned(params.problem)) {
-    const KeySample sample = tile.sample(CentreTile::kNearby);
-    if (sample.size > 0) {
-      average_keys<Lanes, Element, Floats>(params, tile, sample, queries, sample.all());
-      own_index = tile.index_of(queries);
-    }
+    if (sample.size > 0) average(queries, sample.all());
   } else {
     QueryBits wanted = first_bits(queries.size());
     JAX_ATTN_NO_UNROLL
     for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
-      const KeySample sample = tile.sample(CentreTile::Reach(reach));
-      if (const int own = Lanes::thread(); own < sample.size) {
-        shared.viewers[own] = tile.viewers_of(sample[own], wanted, [&](int64_t offset) {
-          return Floats::bias_at(params.problem.bias, offset);
-        });
-      }
+      sample = tile.sample(CentreTile::Reach(reach));
+      if (const int own = Lanes::thread(); own < sample.size)
+        shared.viewers[own] = tile.viewers_of(sample[own], wanted);
       Lanes::sync_block();
-      wanted &=
-          ~tile.for_each_group(shared.viewers, sample.size, [&](Interval group, SampleBits keys) {
-            average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
-            if (group.contains(own_query)) own_index = tile.index_of(group);
-          });
+      if (all_see_whole_sample<Lanes>(shared, sample, queries)) {
+        average(queries, sample.all());
+        break;
+      }
+      wanted &= ~tile.for_each_group(shared.viewers, sample.size, average);
       Lanes::sync_block();
     }
   }

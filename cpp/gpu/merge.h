@@ -51,11 +51,13 @@ struct LanePart {
     for (; first < count; first += kInFlight * stride) {
       LanePart parts[kInFlight];
       float largest = kInitialMaximum;
-      for (int i = 0; i < kInFlight; ++i) {
-        parts[i] = load(lesser(first + i * stride, count - 1));
-        if (first + i * stride >= count) parts[i] = {};  // or an infinity would meet a weight of 0
-      }
+      for (int i = 0; i < kInFlight; ++i) parts[i] = load(lesser(first + i * stride, count - 1));
       for (const LanePart& part : parts) largest = greater(largest, part.log_sum.reference);
+      // Only now are the repeats emptied, so that no load waits for the one before it. A weight of
+      // zero alone would not do, as a repeat may hold an infinity.
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * stride >= count) parts[i] = {};
+      }
       total.scale(merger.raise_to(largest));
       for (const LanePart& part : parts) total.add(part.out, merger.absorb(part.log_sum));
     }

@@ -64,9 +64,6 @@ struct Floats {
   JAX_ATTN_DEVICE static uint32_t pack(const float* values) {
     return round_pair<Element>(values[0], values[1], Rounding::kNearestEven);
   }
-
-  // No kernel here takes a bias.
-  JAX_ATTN_DEVICE static float bias_at(const Bias&, int64_t) { return 0.0f; }
 };
 
 template <class Element>

@@ -57,6 +57,8 @@ struct StatisticsParams {
 inline constexpr int kStatisticsRows = 64;
 
 template <class Element>
-struct GatherStatistics : Kernel<StatisticsParams, void, kStatisticsRows * warp::kQuadLanes> {};
+struct GatherStatistics : Kernel<StatisticsParams, void, kStatisticsRows * warp::kQuadLanes> {
+  static constexpr bool kStartsEarly = true;  // see passes/beside_centres.h
+};
 
 }  // namespace jax_attn::passes

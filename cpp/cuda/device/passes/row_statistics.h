@@ -3,6 +3,7 @@
 
 #include "core/centring.h"
 #include "core/slots.h"
+#include "cuda/device/passes/beside_centres.h"
 #include "cuda/device/passes/config.h"
 #include "cuda/device/warp/chunks.h"
 #include "cuda/device/warp/lanes.h"
@@ -13,6 +14,7 @@ namespace jax_attn::passes {
 template <class Element>
 JAX_ATTN_DEVICE void run_kernel(GatherStatistics<Element>, const StatisticsParams& params) {
   constexpr int kChunk = warp::kChunkElements<Element>;
+  start_beside_centres(params.buffers);
   const Problem& problem = params.problem;
   const int head = ptx::block_index() % problem.query_heads;
   const int slot = ptx::block_index() / problem.query_heads % params.slots;
@@ -39,6 +41,7 @@ JAX_ATTN_DEVICE void run_kernel(GatherStatistics<Element>, const StatisticsParam
     params.arrays.store(row, statistics);
     CentredRow(problem, params.buffers, tile.sequence, head, query).start_sums(statistics);
   }
+  outlast_centres();
 }
 
 }  // namespace jax_attn::passes

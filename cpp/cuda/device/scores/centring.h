@@ -52,8 +52,9 @@ class HeldRowSums {
     HeldRowSums& sums;
     ElementBits visible;
 
+    template <bool kIsMasked>
     JAX_ATTN_DEVICE void add(int row, int column, SlopeSums terms) const {
-      if (!visible.has(row, column)) return;
+      if (kIsMasked && !visible.has(row, column)) return;
       sums.rows_[row].slopes.lost += terms.lost, sums.rows_[row].slopes.slope += terms.slope;
     }
     JAX_ATTN_DEVICE void finish() const {}
@@ -98,9 +99,10 @@ class StreamedSlopeTerms {
       : array_(array), tile_(tile), visible_(visible) {}
 
   // SoftmaxGradient gives each column's first row before its second.
+  template <bool kIsMasked>
   JAX_ATTN_DEVICE void add(int row, int column, SlopeSums terms) {
     const uint32_t pair =
-        visible_.has(row, column) ? ptx::pack<Element>(terms.lost, terms.slope) : 0;
+        !kIsMasked || visible_.has(row, column) ? ptx::pack<Element>(terms.lost, terms.slope) : 0;
     columns_[column] = row == 0 ? pair : ptx::add_pairs<Element>(columns_[column], pair);
   }
 

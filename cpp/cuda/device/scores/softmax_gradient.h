@@ -62,10 +62,7 @@ JAX_ATTN_DEVICE void hide_gradient(ElementBits visible, Tiles&... tiles) {
 }
 
 // For a kernel that needs no SlopeSums.
-struct IgnoreSlopeTerms {
-  JAX_ATTN_DEVICE void add(int, int, SlopeSums) const {}
-  JAX_ATTN_DEVICE void finish() const {}
-};
+struct IgnoreSlopeTerms {};
 
 // `Tile` is a HookTile, whose `add_bias` also subtracts the log-sum-exp.
 template <class Features, class Scores, class PerQuery, class Products, class Tile>
@@ -138,27 +135,41 @@ struct SoftmaxGradient {
     if (Features::has_dropout(problem)) keep_only(d_weights, kept, 0.0f);
     d_weights.for_each(
         [&](float& value, int row, int column) { value = value * gain() - delta.at(row, column); });
-    if constexpr (!std::is_same_v<SlopeTerms, IgnoreSlopeTerms>) {
-      weigh_with_slope_terms(scores, d_weights, slope_terms);
+    if constexpr (std::is_same_v<SlopeTerms, IgnoreSlopeTerms>) {
+      weigh_with_slope<kOf>(scores, d_weights);
+    } else if constexpr (Features::may_have(kBias | kDropout)) {
+      weigh_with_slope_terms</*kIsMasked=*/true>(scores, d_weights, slope_terms);
+      if (Hook::is_nonlinear(problem)) slope_terms.finish();
     } else {
-      // The slope goes into dP while the mod's results are there, so that no third tile is held.
-      if (Hook::is_nonlinear(problem) && kOf == GradientOf::kScaledScores) {
-        d_weights.for_each([&](float& value, int row, int column) {
-          value *= Hook::slope(problem, scores.at(row, column));
-        });
+      // Most tiles need no mask, and a copy of the loop without its tests saves 5% of a step.
+      if (products.needs_mask) {
+        weigh_with_slope_terms</*kIsMasked=*/true>(scores, d_weights, slope_terms);
+        products.hide(scores, d_weights);
+      } else {
+        weigh_with_slope_terms</*kIsMasked=*/false>(scores, d_weights, slope_terms);
       }
-      to_weights(scores, statistics.normaliser.template load<Scores>());
-      d_weights.for_each(
-          [&](float& value, int row, int column) { value *= scores.at(row, column); });
+      return slope_terms.finish();
     }
     if (Features::has_dropout(problem)) keep_only(scores, kept, 0.0f);
     products.hide(scores, d_weights);
   }
 
+  // The slope goes into dP while the mod's results are there, so that no third tile is held.
+  template <GradientOf kOf>
+  JAX_ATTN_DEVICE void weigh_with_slope(Scores& scores, Scores& d_weights) const {
+    if (Hook::is_nonlinear(problem) && kOf == GradientOf::kScaledScores) {
+      d_weights.for_each([&](float& value, int row, int column) {
+        value *= Hook::slope(problem, scores.at(row, column));
+      });
+    }
+    to_weights(scores, statistics.normaliser.template load<Scores>());
+    d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
+  }
+
   // A bias takes the registers that the copy of the mod's results would need.
-  template <class SlopeTerms>
+  template <bool kIsMasked, class SlopeTerms>
   JAX_ATTN_DEVICE void weigh_with_slope_terms(Scores& scores, Scores& d_weights,
-                                              SlopeTerms slope_terms) const {
+                                              SlopeTerms& slope_terms) const {
     std::conditional_t<Features::may_have(kBias), LocalArray<Scores::kSize>, float[Scores::kSize]>
         copy;
     const auto& results = copy;
@@ -173,9 +184,9 @@ struct SoftmaxGradient {
       const float slope = Hook::slope(problem, results[column * kThreadRows + row]),
                   unsloped = value;
       value *= slope;
-      slope_terms.add(row, column, {unsloped - value, scores.at(row, column) * slope});
+      slope_terms.template add<kIsMasked>(row, column,
+                                          {unsloped - value, scores.at(row, column) * slope});
     });
-    slope_terms.finish();
   }
 
   template <class Loaded>

@@ -106,7 +106,9 @@ struct PassParams {
 };
 
 template <class Element, class Scratch, int kValueSize>
-struct BackwardPrologue : Kernel<PassParams<Scratch>, void, kPassThreads> {};
+struct BackwardPrologue : Kernel<PassParams<Scratch>, void, kPassThreads> {
+  static constexpr bool kStartsEarly = true;  // see passes/beside_centres.h
+};
 
 template <class Element, class Tiles>
 using PrologueFor = BackwardPrologue<Element, ScratchFor<Tiles>, Tiles::kValueSize>;

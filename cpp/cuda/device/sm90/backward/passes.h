@@ -5,6 +5,7 @@
 
 #include "core/buffers.h"
 #include "core/centring.h"
+#include "cuda/device/passes/beside_centres.h"
 #include "cuda/device/sm90/backward/params.h"
 #include "cuda/device/sm90/backward/shape.h"
 #include "cuda/device/warp/global_rows.h"
@@ -74,6 +75,7 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
 
   const Problem& problem = params.problem;
   const BackwardBuffers& buffers = params.buffers;
+  passes::start_beside_centres(buffers);
   const int thread = ptx::thread_index();
   if (ptx::block_index() == 0 && thread == 0) ptx::store_global(params.claimed, 0);
   const PassTile tile(params);
@@ -122,6 +124,7 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
     params.scratch.statistics[tile.group_of(problem, groups, own_row)].set(
         own_row % groups.kRows, statistics, has_word ? problem.dropout.query_words[row] : 0);
   }
+  passes::outlast_centres();
 }
 
 template <class Element>
