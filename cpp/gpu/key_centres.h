@@ -54,7 +54,6 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
   }
 }
 
-// As is usual with a bias, and within a long segment.
 template <class Lanes>
 JAX_ATTN_DEVICE bool all_see_whole_sample(const CentreStorage& shared, KeySample sample,
                                           Interval queries) {
@@ -72,27 +71,28 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
   const int own_query = queries.begin + Lanes::thread();
   int own_index = Centring::kNone;
 
-  KeySample sample = tile.sample(CentreTile::kNearby);
-  const auto average = [&](Interval group, SampleBits keys) {
-    average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
-    if (group.contains(own_query)) own_index = tile.index_of(group);
-  };
-
   if (!CentreTile::is_patterned(params.problem)) {
-    if (sample.size > 0) average(queries, sample.all());
+    const KeySample sample = tile.sample(CentreTile::kNearby);
+    if (sample.size > 0) {
+      average_keys<Lanes, Element, Floats>(params, tile, sample, queries, sample.all());
+      own_index = tile.index_of(queries);
+    }
   } else {
     QueryBits wanted = first_bits(queries.size());
     JAX_ATTN_NO_UNROLL
     for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
-      sample = tile.sample(CentreTile::Reach(reach));
+      const KeySample sample = tile.sample(CentreTile::Reach(reach));
       if (const int own = Lanes::thread(); own < sample.size)
         shared.viewers[own] = tile.viewers_of(sample[own], wanted);
       Lanes::sync_block();
-      if (all_see_whole_sample<Lanes>(shared, sample, queries)) {
-        average(queries, sample.all());
-        break;
-      }
-      wanted &= ~tile.for_each_group(shared.viewers, sample.size, average);
+      // Usually one key can stand for all, which spares the search for groups.
+      const bool are_alike = all_see_whole_sample<Lanes>(shared, sample, queries);
+      const auto average = [&](Interval group, SampleBits keys) {
+        average_keys<Lanes, Element, Floats>(params, tile, sample, group,
+                                             are_alike ? sample.all() : keys);
+        if (group.contains(own_query)) own_index = tile.index_of(group);
+      };
+      wanted &= ~tile.for_each_group(shared.viewers, are_alike ? 1 : sample.size, average);
       Lanes::sync_block();
     }
   }

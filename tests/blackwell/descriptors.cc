@@ -1,4 +1,6 @@
 // Prints each descriptor that the Blackwell kernels use, beside the one that CuTe builds for it.
+#include <vector_types.h>  // before cuda/device/vectors.h, which would stand in for it
+
 #include "cuda/device/sm100/backward/config.h"
 #include "cuda/device/sm100/forward/config.h"
 #include "cuda/device/sm100/swiglu/config.h"

@@ -1,7 +1,7 @@
 // CUDA's vector types, for the headers that a host compiler reads too.
 #pragma once
 
-#if !defined(__CUDACC__)
+#if !defined(__CUDACC__) && !defined(__VECTOR_TYPES_H__)
 struct alignas(8) float2 {
   float x, y;
 };
