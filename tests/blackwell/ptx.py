@@ -80,6 +80,14 @@ def without(instruction, ptx):
     return edited
 
 
+def without_top_weight_rounding(ptx):
+    """Always skips the term of warp::rounding_of_top_weight, which is zero in real numbers."""
+    guard = r"(setp\.eq\.f32[^;]*0f3F800000;\s*)@%p\d+ (bra\s+(\S+);)(?=[^@:]*ex2[^@:]*\3:)"
+    edited, count = re.subn(guard, r"\1\2", ptx)
+    assert count == 1
+    return edited
+
+
 def with_plain_tensor_loads(ptx):
     """One that also reduces becomes one that does not, with 0 for the maximum."""
     reducing = r"tcgen05\.ld\.red(\S+)\.max\.f32 (\{[^}]*\}), (%f\d+), (\[.*?\]);"

@@ -66,6 +66,7 @@ def test_forward_equals_the_reference(verdict, head_size, keys, factor, expected
     launch = forward_launch(256, keys, head_size)
     kernel = ptx.kernel("forward", f"Li{head_size}", has_polynomial=False)
     kernel = ptx.without("st.global.f32", kernel)  # of the log-sum-exp
+    kernel = ptx.without_top_weight_rounding(kernel)
     kernel = ptx.with_constant_floats(kernel, launch["params"])
     binding = verifier_input.forward_binding(256, keys, head_size, factor)
     assert verdict(kernel, launch, ptx.forward_branches(kernel, rescales=True), binding) == expected
