@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tools import build_platform, hip_compiler, machine_code
+from tools import hip_compiler, machine_code, nvrtc
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,11 +20,18 @@ def require_program(name):
     return shutil.which(name) or unavailable(name)
 
 
-def nvcc():
+def compile_cuda(source, architecture, major, options=()):
     try:
-        return build_platform.find_nvcc()
-    except SystemExit:
-        return unavailable("nvcc 13")
+        return nvrtc.compile_source(source, architecture, major, options)
+    except importlib.metadata.PackageNotFoundError as error:
+        return unavailable(error.name)
+
+
+def folder_in(distribution, path):
+    try:
+        return Path(importlib.metadata.distribution(distribution).locate_file(path))
+    except importlib.metadata.PackageNotFoundError:
+        return unavailable(distribution)
 
 
 def cuda_kernels(binary):

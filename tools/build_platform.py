@@ -7,20 +7,19 @@ import contextlib
 import ctypes
 import os
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 PLATFORMS = ("cpu", "cuda", "rocm", "all")
-LOCAL_VERSIONS = {"cpu": "+cpu", "cuda": "+cuda13", "rocm": "+rocm7", "all": ""}
+LOCAL_VERSIONS = {"cpu": "+cpu", "cuda": "+cuda{cuda}", "rocm": "+rocm7", "all": ""}
 # Machine code for each major version of desktop and server GPUs, and PTX for any other.
 ALL_ARCHITECTURES = ("80", "90", "100", "120", "ptx")
 OLDEST_ARCHITECTURE = 80
-CUDA_MAJOR = 13
-NVCC_FROM_PYPI = f"cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]=={CUDA_MAJOR}.0.*"
+# For each major version of CUDA. Machine code runs on every driver of that version, and on later
+# ones. 12.9 is the first that knows every GPU with kernels of its own.
+NVRTC = {12: "nvidia-cuda-nvrtc-cu12==12.9.*", 13: "nvidia-cuda-nvrtc==13.0.*"}
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")  # where AMD's driver lists its GPUs
 ROOT = Path(__file__).parent.parent
 
@@ -82,21 +81,16 @@ def platform() -> str:
     return chosen
 
 
-def installed_nvcc() -> str | None:
-    """The toolkit's compiler, if there is one of the right major version."""
-    nvcc = shutil.which(os.environ.get("CUDACXX") or "nvcc")
-    if nvcc is None:
-        return None
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
-    return nvcc if f"release {CUDA_MAJOR}." in banner else None
-
-
-def find_nvcc() -> str:
-    wheels = (Path(entry, "nvidia", f"cu{CUDA_MAJOR}", "bin", "nvcc") for entry in sys.path)
-    nvcc = installed_nvcc() or next((str(path) for path in wheels if path.exists()), None)
-    if nvcc is None:
-        raise SystemExit(f"no nvcc {CUDA_MAJOR} found; run: pip install '{NVCC_FROM_PYPI}'")
-    return nvcc
+def cuda_major() -> int:
+    """The newest that this machine's driver runs. Without one, that which runs on most."""
+    if chosen := os.environ.get("JAX_ATTN_CUDA"):
+        if chosen not in map(str, NVRTC):
+            raise SystemExit(f"JAX_ATTN_CUDA is {chosen!r}; it must be one of {list(NVRTC)}")
+        return int(chosen)
+    version = ctypes.c_int()
+    if has_nvidia_driver():
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return max((major for major in NVRTC if major <= version.value // 1000), default=min(NVRTC))
 
 
 class Provider:
@@ -108,19 +102,19 @@ class Provider:
         self.is_for_one_platform &= state != "sdist"
 
     def get_requires_for_dynamic_metadata(self, settings: Mapping[str, Any]) -> list[str]:
-        needs_nvcc = platform() in ("cuda", "all") and installed_nvcc() is None
-        return [NVCC_FROM_PYPI] if needs_nvcc else []
+        return [NVRTC[cuda_major()]] if platform() in ("cuda", "all") else []
 
     def dynamic_metadata(
         self, settings: Mapping[str, Any], project: Mapping[str, Any]
     ) -> dict[str, str]:
         source = (ROOT / "jax_attn" / "_version.py").read_text()
         (version,) = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
-        return {"version": version + LOCAL_VERSIONS[platform()] * self.is_for_one_platform}
+        local = LOCAL_VERSIONS[platform()].format(cuda=cuda_major())
+        return {"version": version + local * self.is_for_one_platform}
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["architectures"]:
         print(";".join(architectures()))
     else:
-        print(find_nvcc() if sys.argv[1:] == ["nvcc"] else platform())
+        print(cuda_major() if sys.argv[1:] == ["cuda"] else platform())

@@ -1,16 +1,20 @@
-"""Finds a compiler for the gfx942 kernels: ROCm's, or a stock clang with its linker.
+"""Finds a compiler for the gfx942 kernels: a stock clang with its linker, or ROCm's.
 
 CMake runs this as a script, and gets the command that compiles one file to a code object.
 """
 
+import functools
 import os
 import re
 import shutil
 import subprocess
+import sysconfig
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 OLDEST_CLANG, NEWEST_CLANG_BY_NAME = 19, 30
+INTERPRETED_CLANGS = (22, 19)  # whose machine code has run in the interpreter
 ROOT = Path(__file__).parent.parent
 
 FLAGS = (
@@ -26,7 +30,10 @@ def _candidates() -> Iterator[str]:
     if chosen := os.environ.get("HIPCXX"):
         yield chosen
         return
-    yield str(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm", "bin", "clang++"))
+    yield from (f"clang++-{n}" for n in INTERPRETED_CLANGS)
+    # ROCm from pip. Its amdclang++ on PATH is a Python script, which build isolation breaks.
+    yield str(Path(sysconfig.get_path("purelib"), "_rocm_sdk_core/lib/llvm/bin/amdclang++"))
+    yield str(Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "llvm/bin/clang++"))
     yield "amdclang++"
     yield from (f"clang++-{n}" for n in range(NEWEST_CLANG_BY_NAME, OLDEST_CLANG - 1, -1))
     yield "clang++"
@@ -41,23 +48,31 @@ def companion(compiler: str, name: str) -> str | None:
     return shutil.which(_ask(compiler, f"-print-prog-name={name}").strip())
 
 
-def _is_fit(compiler: str) -> bool:
+def _fault_of(compiler: str) -> str | None:
+    """Compiling a real source also tries its support for gfx942, and its linker."""
     version = re.search(r"clang version (\d+)", _ask(compiler, "--version"))
-    is_recent = version is not None and int(version[1]) >= OLDEST_CLANG
-    return (
-        is_recent
-        and "amdgcn" in _ask(compiler, "-print-targets")
-        and bool(companion(compiler, "lld"))
-    )
+    if version and int(version[1]) < OLDEST_CLANG:
+        return f"it is clang {version[1]}"
+    with tempfile.TemporaryDirectory() as folder:
+        command = [compiler, *FLAGS, str(ROOT / "cpp/rocm/gfx942/passes.hip"), "-o", "passes.co"]
+        trial = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if trial.returncode == 0:
+        return None
+    lines = trial.stderr.splitlines() or [f"it exits with {trial.returncode}"]
+    return next((line for line in lines if "error" in line), lines[-1])
 
 
+@functools.cache
 def find() -> str:
-    for compiler in filter(None, map(shutil.which, _candidates())):
-        if _is_fit(compiler):
+    rejected = ""
+    for compiler in dict.fromkeys(filter(None, map(shutil.which, _candidates()))):
+        if (fault := _fault_of(compiler)) is None:
             return compiler
+        rejected += f"\n  {compiler}: {fault}"
     raise SystemExit(
-        f"the ROCm kernels need ROCm's compiler, or clang {OLDEST_CLANG} or later with lld (on "
-        "Debian: apt-get install clang-22 lld-22); HIPCXX names one that is not found by itself"
+        f"the ROCm kernels need clang {OLDEST_CLANG} or later with lld (on Debian: apt-get install "
+        "clang-22 lld-22 clang-tools-22), or ROCm's compiler. HIPCXX names one that is not found "
+        f"by itself. {'These were rejected:' + rejected if rejected else 'None was found.'}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Checks the SASS of every kernel in a binary for the compiler's faults: machine_code.py BINARY
+"""Checks the SASS of every kernel for the compiler's faults: machine_code.py CUBIN...
 
 ptxas 13.0 can give Blackwell a read of a descriptor that nothing has written. No test runs on every
 GPU that a wheel is built for, so such code has to be found by reading it.
@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
 
 
 def kernels(binary: Path) -> Iterator[Kernel]:
-    """Of a module or a cubin. Takes NVIDIA's cuobjdump and nvdisasm from their wheels."""
+    """Of a cubin. Takes NVIDIA's cuobjdump and nvdisasm from their wheels."""
     wheel = importlib.metadata.distribution("nvidia-cuda-cuobjdump")
     programs = Path(str(wheel.locate_file("nvidia/cu13/bin")))
     listing = subprocess.check_output(
@@ -74,7 +74,7 @@ def faults_of(kernel: Kernel) -> list[str]:
 
 
 if __name__ == "__main__":
-    found = list(kernels(Path(sys.argv[1])))
+    found = [kernel for path in sys.argv[1:] for kernel in kernels(Path(path))]
     faults = [fault for kernel in found for fault in faults_of(kernel)]
     print(f"{len(found)} kernels for", *sorted({kernel.architecture for kernel in found}))
     sys.exit("\n".join(faults) or (None if found else "that is no CUDA binary"))

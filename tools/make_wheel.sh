@@ -22,10 +22,9 @@ if [[ -z ${CXX:-} ]] && command -v micromamba >/dev/null; then
   [[ -x $CXX ]] || micromamba create -qy -p "$work/gcc" -c conda-forge gxx=12 sysroot_linux-64=2.28
 fi
 export CXX=${CXX:-g++}
-export CUDAHOSTCXX=$CXX
 # A private copy of the C++ runtime, as that of an old system is too old.
 export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL ${LDFLAGS:-}"
-export JAX_ATTN_PLATFORM=$kind JAX_ATTN_ARCHS=${JAX_ATTN_ARCHS:-all}
+export JAX_ATTN_PLATFORM=$kind JAX_ATTN_ARCHS=${JAX_ATTN_ARCHS:-all} JAX_ATTN_CUDA=${JAX_ATTN_CUDA:-12}
 
 rm -rf "$work/plain" "$work/repaired"
 python -m build --wheel --outdir "$work/plain"
@@ -39,7 +38,7 @@ fi
 if [[ $kind == cuda || $kind == all ]]; then
   pip install -q nvidia-cuda-{cuobjdump,nvdisasm}==13.5.76
   python -m zipfile -e "$wheel" "$work/plain/unpacked"
-  python tools/machine_code.py "$work"/plain/unpacked/jax_attn/_cuda*.so
+  python tools/machine_code.py "$work"/plain/unpacked/jax_attn/_images/*/*.cubin
 fi
 mkdir -p dist
 cp -v "$wheel" dist/

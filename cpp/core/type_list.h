@@ -8,7 +8,7 @@ struct TypeList {};
 
 // Calls `visit` with a value of each.
 template <class... Types, class Visit>
-void for_each_type(TypeList<Types...>, Visit visit) {
+constexpr void for_each_type(TypeList<Types...>, Visit visit) {
   (visit(Types{}), ...);
 }
 

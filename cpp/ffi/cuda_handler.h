@@ -14,22 +14,20 @@ inline gpu::Workspace workspace_of(const Call& call, size_t results) {
 }
 
 template <auto decode>
-void cuda_attention(const Call& call, cudaStream_t stream, int ordinal) {
+void cuda_attention(const Call& call, cuda::StreamHandle stream, int ordinal) {
   const auto decoded = decode(call);
   require_aligned_heads(decoded.problem);
-  cuda::DeviceStream target(stream);
+  cuda::DeviceStream target(stream, ordinal);
   cuda::run(decoded.problem, decoded.buffers,
-            {cuda::describe_device(ordinal), decoded.family, &target,
-             workspace_of(call, decoded.results)})
+            {target.device(), decoded.family, &target, workspace_of(call, decoded.results)})
       .require_kernel();
 }
 
-inline void cuda_adaln_swiglu(const Call& call, cudaStream_t stream, int ordinal) {
+inline void cuda_adaln_swiglu(const Call& call, cuda::StreamHandle stream, int ordinal) {
   const DecodedSwiglu decoded = decode_swiglu(call);
-  cuda::DeviceStream target(stream);
-  cuda::run(
-      decoded.call, decoded.block_scales,
-      {cuda::describe_device(ordinal), decoded.family, &target, workspace_of(call, kSwigluResults)})
+  cuda::DeviceStream target(stream, ordinal);
+  cuda::run(decoded.call, decoded.block_scales,
+            {target.device(), decoded.family, &target, workspace_of(call, kSwigluResults)})
       .require_kernel();
 }
 

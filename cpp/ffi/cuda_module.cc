@@ -1,8 +1,7 @@
 // jax_attn._cuda: the CUDA back end's FFI targets.
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/filesystem.h>
 
-#include "cuda/host/registry.h"
+#include "cuda/host/images.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/module.h"
 #include "ffi/probe_call.h"
@@ -12,12 +11,14 @@ namespace {
 
 template <auto run>
 xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
-                      xla_ffi::Dictionary attributes, cudaStream_t stream, int32_t device) {
+                      xla_ffi::Dictionary attributes, cuda::StreamHandle stream, int32_t device) {
   return report_errors([&] { run({operands, results, attributes}, stream, device); });
 }
 
 auto bind_cuda_call() {
-  return bind_call().Ctx<xla_ffi::PlatformStream<cudaStream_t>>().Ctx<xla_ffi::DeviceOrdinal>();
+  return bind_call()
+      .Ctx<xla_ffi::PlatformStream<cuda::StreamHandle>>()
+      .Ctx<xla_ffi::DeviceOrdinal>();
 }
 
 // The launchers neither allocate nor synchronise, so XLA may capture them in a CUDA graph.
@@ -39,6 +40,6 @@ NB_MODULE(_cuda, module) {
                                 {ffi::kSwigluTarget, ffi::kSwiglu},
                                 {"jax_attn_exp2_probe_v1", ffi::kExp2Probe}});
   module.attr("architectures") = JAX_ATTN_ARCHITECTURES;
-  module.def("kernels", cuda::registered_kernels);
-  module.attr("cuda_version") = CUDART_VERSION;
+  module.def("use_images_in", cuda::use_images_in);
+  module.attr("cuda_version") = JAX_ATTN_CUDA_VERSION;
 }

@@ -10,7 +10,7 @@
 
 namespace jax_attn::ffi {
 
-inline void cuda_exp2_probe(const Call& call, cudaStream_t stream, int device) {
+inline void cuda_exp2_probe(const Call& call, cuda::StreamHandle stream, int ordinal) {
   using probes::Exp2Probe;
   Reader reader(call);
   const Exp2Probe probe{
@@ -20,7 +20,7 @@ inline void cuda_exp2_probe(const Call& call, cudaStream_t stream, int device) {
       .last = reader.result("last").data<float>(DataType::F32, {Exp2Probe::kNumbers}),
       .cycles = reader.result("cycles").data<uint32_t>(DataType::U32, {Exp2Probe::kMaxBlocks})};
   reader.finish();
-  cuda::run_probe(probe, cuda::describe_device(device), stream);
+  cuda::run_probe(probe, {stream, ordinal});
 }
 
 }  // namespace jax_attn::ffi

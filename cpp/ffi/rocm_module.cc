@@ -46,5 +46,6 @@ NB_MODULE(_rocm, module) {
   using namespace jax_attn;
   ffi::describe_module(
       module, {{ffi::kForwardTarget, ffi::kForward}, {ffi::kBackwardTarget, ffi::kBackward}});
+  module.attr("compiler") = JAX_ATTN_HIP_COMPILER;
   module.def("code_objects", ffi::code_objects);
 }

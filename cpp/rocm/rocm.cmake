@@ -5,6 +5,10 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS tools/hip_compile
 
 add_extension(_rocm cpp/ffi/rocm_module.cc cpp/rocm/runtime.cc)
 target_link_libraries(_rocm PRIVATE launchers ${CMAKE_DL_LIBS})
+list(GET hip_command 0 hip_compiler)
+execute_process(COMMAND "${hip_compiler}" --version OUTPUT_VARIABLE banner)
+string(REGEX MATCH "[A-Za-z ]*clang version [0-9.]+" hip_version "${banner}")
+target_compile_definitions(_rocm PRIVATE JAX_ATTN_HIP_COMPILER="${hip_version}")
 
 # Clang writes no list of dependencies when it compiles for the device alone.
 file(GLOB_RECURSE headers cpp/core/*.h cpp/gpu/*.h cpp/rocm/*.h)

@@ -10,6 +10,7 @@ from jax import Array
 
 from jax_attn._backends import native
 from jax_attn._backends.convention import Call
+from jax_attn._backends.notices import warn_once
 from jax_attn._spec.operands import ceil_div
 
 KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -33,7 +34,6 @@ def local_platform() -> str:
 
 
 class Backend(abc.ABC):
-    caveat: str | None = None  # that is given once, when a call takes its kernels
     target_prefix = "jax_attn"
     head_size_multiple: int = native.plan.gpu_head_size_multiple
     parallel_tiles = 64  # that are enough to occupy the device
@@ -57,6 +57,10 @@ class Backend(abc.ABC):
     def attributes(self) -> dict[str, Any]:
         """That every call on this platform has."""
         return {}
+
+    def caveat(self, call: Call) -> str | None:
+        """A warning that is given once, when such a call takes a kernel."""
+        return None
 
     def opt_in_family(self) -> str | None:
         """Kernels for this machine's devices that are taken only if JAX_ATTN_KERNELS names them."""
@@ -87,6 +91,8 @@ class Backend(abc.ABC):
 
     def bind(self, call: Call, workspace_bound: Callable[[], Any]) -> Sequence[Array]:
         """`workspace_bound()` gives the floats of workspace for symbolic sizes."""
+        if caveat := self.caveat(call):
+            warn_once(caveat)
         types = list(call.results)
         if (floats := self.workspace_floats(call, workspace_bound)) is not None:
             types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))

@@ -8,33 +8,29 @@ import numpy as np
 
 from jax_attn._backends import native
 from jax_attn._backends.base import Backend, Device, local_devices
+from jax_attn._backends.convention import Call
 
 # Compute capability and multiprocessors: H100, B200, B300, RTX PRO 6000, A100, A40, L40S.
 _USUAL_GPUS = ((90, 132), (100, 148), (103, 160), (120, 188), (80, 108), (86, 84), (89, 142))
 _ALL_ARCHITECTURES = "80 90 100 120"
 
 # The first series of drivers that runs a build of each major version of CUDA.
-_FIRST_DRIVERS = {13: 580}
+FIRST_DRIVERS = {12: 525, 13: 580}
 
 
-def _driver_version() -> int | None:
-    """The newest CUDA that the driver supports, as 12080 for 12.8. None without a GPU."""
-    if not local_devices("cuda"):
+def driver_version() -> int | None:
+    """The newest CUDA that the driver supports, as 12080 for 12.8. None without a driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
         return None
     version = ctypes.c_int()
-    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    driver.cuDriverGetVersion(ctypes.byref(version))
     return version.value
 
 
-def _driver_refusal() -> str | None:
-    driver = _driver_version()
-    if driver is None or native.cuda is None or driver // 1000 >= native.cuda.cuda_version // 1000:
-        return None
-    found, built = (f"{x // 1000}.{x % 1000 // 10}" for x in (driver, native.cuda.cuda_version))
-    return (
-        f"the NVIDIA driver supports CUDA up to {found}, and this build needs CUDA {built} "
-        f"(update the driver to {_FIRST_DRIVERS[native.cuda.cuda_version // 1000]} or later)"
-    )
+def dotted(cuda_version: int) -> str:
+    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
 
 
 def _chosen_family() -> int:
@@ -57,6 +53,29 @@ class CudaBackend(Backend):
         """Compute capabilities, and "ptx" if the driver can compile for any other."""
         return native.cuda.architectures if native.cuda else ""
 
+    def _driver_refusal(self) -> str | None:
+        """Machine code runs on every driver of its major version, and PTX on none that is older."""
+        driver = driver_version()
+        if driver is None or native.cuda is None or not self.local_gpus():
+            return None
+        built = native.cuda.cuda_version
+        start = f"the NVIDIA driver supports CUDA up to {dotted(driver)}, and "
+        if driver // 1000 < built // 1000:
+            cure = f"update the driver to {FIRST_DRIVERS[built // 1000]} or later"
+            cure += f", or reinstall with JAX_ATTN_CUDA={driver // 1000}" * (
+                driver // 1000 in FIRST_DRIVERS
+            )
+            return f"{start}this build needs CUDA {built // 1000} ({cure})"
+        machine_code = self.built_architectures().replace("ptx", "")
+        for gpu, device in zip(sorted(self.local_gpus()), self.present_devices(), strict=True):
+            needs_ptx = native.plan.CudaDevice(*gpu, machine_code).refusal(0)
+            if driver < built and needs_ptx and not device.refusal(0):
+                return (
+                    f"{start}for this GPU the build has only PTX of CUDA {dotted(built)} (update "
+                    f"the driver, or reinstall with JAX_ATTN_ARCHS={gpu[0]})"
+                )
+        return None
+
     def local_gpus(self) -> set[tuple[int, int]]:
         """Each has its compute capability, as 86 for 8.6, and its multiprocessors."""
         gpus = local_devices("cuda")
@@ -72,7 +91,7 @@ class CudaBackend(Backend):
     def device_refusal(self) -> str | None:
         """Raises instead, if a family was chosen by hand."""
         chosen = _chosen_family()
-        if reason := _driver_refusal():
+        if reason := self._driver_refusal():
             return reason
         for device in self.present_devices():
             if reason := device.refusal(chosen):
@@ -83,6 +102,19 @@ class CudaBackend(Backend):
 
     def attributes(self) -> dict[str, Any]:
         return {"family": np.int32(chosen)} if (chosen := _chosen_family()) else {}
+
+    def caveat(self, call: Call) -> str | None:
+        if _chosen_family() or self.opt_in_family() != "sm100" or call.is_symbolic():
+            return None
+        described = call.described({"family": np.int32(100)})
+        plans = [device.plan(call.operation, described) for device in self.present_devices()]
+        if not all(plan.kernel.startswith("sm100") for plan in plans):
+            return None
+        return (
+            "jax_attn is using its portable kernels, which on this GPU are likely slower than "
+            "cuDNN. Its Blackwell kernels have not yet run on one: test them with `python -m "
+            "jax_attn check`, and then set JAX_ATTN_KERNELS=sm100 (or sm80, to stay as you are)"
+        )
 
     def opt_in_family(self) -> str | None:
         families = {device.opt_in_family() for device in self.present_devices()}

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import re
+from pathlib import Path
 from types import ModuleType
 
 import jax
@@ -32,6 +33,11 @@ def _load(name: str, ffi_platform: str) -> ModuleType | None:
     return module
 
 
+def images_of(module: ModuleType) -> Path:
+    """The folder of the CUDA module's compiled kernels."""
+    return Path(str(module.__file__)).with_name("_images")
+
+
 def _load_cpu() -> ModuleType:
     module = _load("jax_attn._cpu", "cpu")
     if module is None:
@@ -42,4 +48,6 @@ def _load_cpu() -> ModuleType:
 cpu = _load_cpu()
 plan = importlib.import_module("jax_attn._plan")
 cuda = _load("jax_attn._cuda", "CUDA")
+if cuda:
+    cuda.use_images_in(images_of(cuda))
 rocm = _load("jax_attn._rocm", "ROCM")

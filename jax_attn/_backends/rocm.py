@@ -2,19 +2,21 @@
 
 from jax_attn._backends import native
 from jax_attn._backends.base import Backend, Device, local_devices
+from jax_attn._backends.convention import Call
 
 _ARCHITECTURE = "gfx942"
 _GENERATION, _MI300X_UNITS = 94, 304
 
 
 class RocmBackend(Backend):
-    caveat: str | None = (
-        "jax_attn's gfx942 kernels have been tested in an interpreter, but not yet on an AMD GPU; "
-        "`python -m jax_attn check` tests them on this one"
-    )
-
     def describe(self) -> str:
         return _ARCHITECTURE
+
+    def caveat(self, call: Call) -> str | None:
+        return (
+            "jax_attn's gfx942 kernels have been tested in an interpreter, but not yet on an AMD "
+            "GPU; `python -m jax_attn check` tests them on this one"
+        )
 
     def is_built(self) -> bool:
         return native.rocm is not None

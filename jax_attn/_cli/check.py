@@ -19,6 +19,7 @@ from jax_attn._backends import (
     convention,
     local_platform,
 )
+from jax_attn._cli import machine
 from jax_attn._cli.bench import accuracy, contestants, decoding
 from jax_attn._cli.bench.decoding import Decoding
 from jax_attn._cli.bench.swiglu import Swiglu
@@ -80,7 +81,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(_: argparse.Namespace) -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves room for a child
     print(f"jax_attn {__version__}, JAX {jax.__version__}")
-    print(f"device:  {jax.local_devices()[0].device_kind}")
+    print(*machine.describe(), f"device:  {jax.local_devices()[0].device_kind}", sep="\n")
+    if cause := machine.overlooked_gpu():
+        print(f"\nThis machine has a GPU that JAX does not see, likely because {cause}.")
+        return 1
     backend = BACKENDS.get(local_platform())
     if backend is None:
         print("kernels: none for this platform; every call takes plain JAX")

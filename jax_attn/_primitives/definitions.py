@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 import jax
 
-from jax_attn._backends import BACKENDS, Backend, convention, fall_back, on_gpu, warn_once
+from jax_attn._backends import BACKENDS, Backend, convention, fall_back, on_gpu
 from jax_attn._primitives import batching, formulas, kernel_call, lowering, quantize
 from jax_attn._primitives.operation import Names, Operation
 from jax_attn._sharding.heads import BY_HEADS
@@ -83,6 +83,4 @@ def _choose_backend(
     if reason := backend.device_refusal() or backend.refusal(call_with(options)):
         fall_back(reason, required=options.requires_kernel, warn=platform != "cpu")
         return None
-    if backend.caveat:
-        warn_once(backend.caveat)
     return backend

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -23,11 +22,9 @@ def _compiled(source, architecture, has_polynomial):
         if not has_polynomial:
             Path(folder, "cuda/device/warp").mkdir(parents=True)
             Path(folder, "cuda/device/warp/exp2.h").write_text(EXACT_EXPONENTIAL)
-        cpp, target = toolchain.ROOT / "cpp", Path(folder, "kernels.ptx")
-        command = [toolchain.nvcc(), "-std=c++20", "-O3", f"-arch=compute_{architecture}", "-ptx"]
-        command += [f"-I{folder}", f"-I{cpp}", "-o", target]
-        subprocess.run([*command, cpp / f"cuda/host/kernels/sm100/{source}.cu"], check=True)
-        return target.read_text()
+        path = toolchain.ROOT / f"cpp/cuda/lists/sm100/{source}.cu"
+        # The edits below know the spelling of this compiler.
+        return toolchain.compile_cuda(path, architecture, 13, [f"-I{folder}"]).ptx
 
 
 def kernel(source, pattern, architecture="100a", *, has_polynomial=True):

@@ -36,13 +36,22 @@ def lower_mlp(format):
 @pytest.mark.parametrize("capability", simulator.BLACKWELL)
 def test_they_are_not_used_unasked(capability, monkeypatch):
     pretend_gpu(monkeypatch, capability, ["100"])
-    text = lower_attention()
+    lower_attention(logits_soft_cap=3.0)  # no tuned kernel would take this, so there is no warning
+    with pytest.warns(UserWarning, match="slower than cuDNN.*JAX_ATTN_KERNELS=sm100") as caught:
+        text, _ = lower_attention(), lower_attention(is_causal=True)
+    assert len(caught) == 1
     assert "jax_attn_forward_v1" in text
     assert "family" not in text
     with pytest.warns(UserWarning, match="jax_attn check` and set JAX_ATTN_KERNELS=sm100"):
         assert "fp8" not in lower_attention(quantize="fp8")
     with pytest.warns(UserWarning, match="jax_attn check` and set JAX_ATTN_KERNELS=sm100"):
         assert "jax_attn_adaln_swiglu" not in lower_mlp("mxfp8")
+
+
+def test_choosing_the_portable_family_silences_the_warning(monkeypatch):
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm80")
+    pretend_gpu(monkeypatch, 100, ["100"])
+    assert "family = 80" in lower_attention()
 
 
 def test_calling_convention_is_frozen(monkeypatch):

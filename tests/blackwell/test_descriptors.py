@@ -19,8 +19,8 @@ def test_every_descriptor_equals_cutes(tmp_path):
     wheel = downloads.wheel(RELEASE) or toolchain.unavailable(RELEASE)
     wheel.extractall(tmp_path, [name for name in wheel.namelist() if name.startswith(HEADERS)])
     source, program = Path(__file__).with_name("descriptors.cc"), tmp_path / "descriptors"
-    # It is all host code. nvcc only knows where the CUDA headers are, which CuTe includes.
-    command = [toolchain.nvcc(), "-std=c++20", "--cudart=none", f"-I{toolchain.ROOT / 'cpp'}"]
+    cuda = toolchain.folder_in("nvidia-cuda-runtime", "nvidia/cu13/include")  # which CuTe includes
+    command = [*toolchain.cxx(), "-isystem", cuda, "-isystem", cuda / "cccl"]
     subprocess.run([*command, "-isystem", tmp_path / HEADERS, source, "-o", program], check=True)
 
     rows = [line.split() for line in subprocess.check_output(program, text=True).splitlines()]

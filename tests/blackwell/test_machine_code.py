@@ -1,11 +1,11 @@
-"""What nvcc makes of the Blackwell kernels."""
+"""What NVRTC makes of the Blackwell kernels."""
 
 import re
 
 import pytest
 
 from tests import toolchain
-from tests.cuda.test_compiler_report import CUDA, faults_in, report_of
+from tests.cuda.test_compiler_report import CUDA, faults_in, for_each_compiler
 from tools.machine_code import faults_of
 
 pytestmark = pytest.mark.thorough
@@ -43,8 +43,11 @@ def count(instructions, prefix):
         for y in ("100a", "103a")
     ],
 )
-def test_no_spill_and_the_intended_instructions(source, architecture, tmp_path):
-    assert faults_in(report_of(CUDA / f"sm100/{source}.cu", tmp_path, architecture)) == []
+@for_each_compiler
+def test_no_spill_and_the_intended_instructions(source, architecture, major, tmp_path):
+    report, _, cubin = toolchain.compile_cuda(CUDA / f"sm100/{source}.cu", architecture, major)
+    assert faults_in(report) == []
+    (tmp_path / f"{source}.cubin").write_bytes(cubin)
     kernels = toolchain.cuda_kernels(tmp_path / f"{source}.cubin")
     assert [fault for kernel in kernels for fault in faults_of(kernel)] == []
     for pattern, intended in INTENDED[source].items():

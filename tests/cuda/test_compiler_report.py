@@ -2,14 +2,13 @@
 
 import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 
+from jax_attn._backends import native
 from tests import toolchain
 
-CUDA = toolchain.ROOT / "cpp/cuda/host/kernels"
+CUDA = toolchain.ROOT / "cpp/cuda/lists"
 HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
 PORTABLE_SOURCES = [
     pytest.param(
@@ -17,49 +16,40 @@ PORTABLE_SOURCES = [
         marks=[] if source.stem == "all_gradients" else pytest.mark.full,
         id=str(source.relative_to(CUDA)),
     )
-    for folder in ("sm80", "decoding", "passes", "probes", "swiglu")
+    for folder in ("sm80", "decoding", "passes", "probes")
     for source in sorted(CUDA.glob(f"{folder}/*.cu"))
 ]
+
+# Wheels are built with 12, and so is CI's module.
+for_each_compiler = pytest.mark.parametrize("major", [12, pytest.param(13, marks=pytest.mark.full)])
 
 # Parts of mangled names.
 GENERAL_FEATURES, SPLIT_ARITHMETIC = "7General", "ArithmeticIfLb1E"
 
 
-def kept_report(source, architecture):
-    """By keep_report.sh, if the build compiled the source for just this architecture."""
-    if "PTXAS_REPORTS" not in os.environ:
-        return None
-    path = Path(os.environ["PTXAS_REPORTS"], source.parent.name, f"{source.name}.txt")
-    report = path.read_text() if path.exists() else ""
-    return report if set(re.findall(r"for 'sm_(\w+)'", report)) == {architecture} else None
+def report_of(source, architecture, major):
+    """In CI the module is as new as the sources, so the report that it came with can serve."""
+    if os.environ.get("CI") and native.cuda and native.cuda.cuda_version // 1000 == major:
+        name = f"{architecture}/{source.parent.name}_{source.stem}.log"
+        if (kept := native.images_of(native.cuda) / name).exists():
+            return kept.read_text()
+    return toolchain.compile_cuda(source, architecture, major).log
 
 
-def report_of(source, folder, architecture="90a"):
-    if report := kept_report(source, architecture):
-        return report
-    command = [toolchain.nvcc(), "-std=c++20", "-O3", "-Xptxas=-v"]
-    command += [f"-gencode=arch=compute_{architecture},code=sm_{architecture}"]
-    command += ["--Werror=all-warnings", f"-I{toolchain.ROOT / 'cpp'}", "-cubin", "--keep", source]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    assert "Used" in result.stderr
-    return result.stderr
-
-
-def local_arrays_in(folder):
+def local_arrays_in(ptx):
     """The bytes of each kernel's stack frame that are meant to be there; see warp::LocalArray."""
-    kernels = "".join(path.read_text() for path in folder.glob("*.ptx")).split(".entry ")[1:]
+    kernels = ptx.split(".entry ")[1:]
     depots = ((re.match(r"\w+", x)[0], re.search(r"__local_depot\d+\[(\d+)", x)) for x in kernels)
     return {name: int(depot[1]) for name, depot in depots if depot}
 
 
 def faults_in(report, allowed_bytes=lambda _: 0, local_arrays=None):
-    """Spills, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg.
+    """Spills, warnings, and notices C75xx: serialised wgmma, injected waits, an ignored setmaxnreg.
 
     Without `local_arrays` a spill is the bytes that are stored, which are no fewer than its room.
     """
     frames = re.findall(
-        r"properties for (\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill", report
+        r"properties for (\w+)\s\D+(\d+) bytes stack frame, (\d+) bytes spill", report
     )
     assert frames
     sizes = {
@@ -67,30 +57,39 @@ def faults_in(report, allowed_bytes=lambda _: 0, local_arrays=None):
         for name, frame, stored in frames
     }
     spills = [f"{x} bytes spill in {name}" for name, x in sizes.items() if x > allowed_bytes(name)]
-    return spills + re.findall(r"\(C75\d\d\).*", report)
+    return spills + re.findall(r"(?:\(C75\d\d\)|warning).*", report)
 
 
 @pytest.mark.thorough
+@for_each_compiler
 @pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
-def test_no_spill_and_no_serialised_wgmma(source, tmp_path):
+def test_no_spill_and_no_serialised_wgmma(source, major):
     """The kernels with every feature behind a branch may spill a few registers."""
-    assert (
-        faults_in(report_of(source, tmp_path), lambda name: 64 * (GENERAL_FEATURES in name)) == []
-    )
+    report = report_of(source, "90a", major)
+    assert faults_in(report, lambda name: 64 * (GENERAL_FEATURES in name)) == []
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("source", ["sm120/fp8_forward.cu", "fp8/quantise.cu"])
-def test_no_spill_on_sm120(source, tmp_path):
-    assert faults_in(report_of(CUDA / source, tmp_path, "120a")) == []
+@for_each_compiler
+@pytest.mark.parametrize(
+    ("source", "architecture"),
+    [
+        ("sm120/fp8_forward.cu", "120a"),
+        ("fp8/quantise.cu", "120a"),
+        ("swiglu/activations.cu", "90"),
+    ],
+)
+def test_no_spill_in_fp8(source, architecture, major):
+    assert faults_in(report_of(CUDA / source, architecture, major)) == []
 
 
 @pytest.mark.thorough
+@for_each_compiler
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)
-def test_portable_kernels_spill_no_tile(source, tmp_path):
+def test_portable_kernels_spill_no_tile(source, major):
     """A tile is 128 bytes a thread. Split arithmetic has twice the operands."""
-    report = report_of(source, tmp_path, "80")
-    arrays = local_arrays_in(tmp_path)
+    report, ptx, _ = toolchain.compile_cuda(source, "80", major)
+    arrays = local_arrays_in(ptx)
     assert faults_in(report, lambda name: 256 if SPLIT_ARITHMETIC in name else 120, arrays) == []
 
 
@@ -121,7 +120,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_found(fault, tmp_path):
+@for_each_compiler
+def test_a_fault_is_found(fault, major, tmp_path):
     source = tmp_path / "faulty.cu"
     source.write_text(FAULTY_KERNEL.format(body=FAULTS[fault]))
-    assert any(fault in found for found in faults_in(report_of(source, tmp_path)))
+    assert any(fault in found for found in faults_in(report_of(source, "90a", major)))

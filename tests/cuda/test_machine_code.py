@@ -4,7 +4,7 @@ import pytest
 
 from jax_attn._backends import native
 from tests import toolchain
-from tests.cuda.test_compiler_report import CUDA, report_of
+from tests.cuda.test_compiler_report import CUDA, for_each_compiler
 from tools.machine_code import Kernel, faults_of
 
 
@@ -17,7 +17,11 @@ def faults_in(kernels):
 def test_every_kernel_of_this_build():
     """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
     module = native.cuda or toolchain.unavailable("the CUDA module")
-    kernels = toolchain.cuda_kernels(module.__file__)
+    kernels = [
+        x
+        for file in native.images_of(module).glob("*/*.cubin")
+        for x in toolchain.cuda_kernels(file)
+    ]
     assert faults_in(kernels) == []
     built = {f"sm_{name}" for name in module.architectures.split() if name != "ptx"}
     assert built <= {kernel.architecture for kernel in kernels}
@@ -25,9 +29,11 @@ def test_every_kernel_of_this_build():
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("architecture", ["100", "120"])
-def test_decoding_on_blackwell(architecture, tmp_path):
+@for_each_compiler
+def test_decoding_on_blackwell(architecture, major, tmp_path):
     """Its copies have the cache hint that ptxas 13.0 gets wrong there."""
-    report_of(CUDA / "decoding/forward.cu", tmp_path, architecture)
+    compiled = toolchain.compile_cuda(CUDA / "decoding/forward.cu", architecture, major)
+    (tmp_path / "forward.cubin").write_bytes(compiled.cubin)
     assert faults_in(toolchain.cuda_kernels(tmp_path / "forward.cubin")) == []
 
 

@@ -126,17 +126,28 @@ def test_gpu_without_a_kernel_warns_once_and_takes_plain_jax(monkeypatch, gpu, c
         lower("cuda", implementation="fused", **call)
 
 
-def test_old_driver_warns_and_takes_plain_jax(monkeypatch):
-    pretend_gpu(monkeypatch, 90)
-    monkeypatch.setattr(native, "cuda", types.SimpleNamespace(cuda_version=13000))
-    monkeypatch.setattr(_backends.cuda, "_driver_version", lambda: 12080)
-    reason = r"supports CUDA up to 12\.8, .* needs CUDA 13\.0 \(update the driver to 580"
+@pytest.mark.parametrize(
+    ("gpu", "built", "driver", "reason"),
+    [
+        (90, 13000, 12080, r"up to 12\.8, .* CUDA 13 \(.* to 580 .* JAX_ATTN_CUDA=12\)"),
+        (90, 12090, 11080, r"up to 11\.8, .* CUDA 12 \(update the driver to 525 or later\)"),
+        (110, 12090, 12080, r"up to 12\.8, .* only PTX of CUDA 12\.9 .*JAX_ATTN_ARCHS=110"),
+        (90, 12090, 12000, None),
+        (90, 12090, 13000, None),
+        (110, 12090, 13000, None),
+    ],
+)
+def test_driver_that_is_too_old_warns_and_takes_plain_jax(monkeypatch, gpu, built, driver, reason):
+    pretend_gpu(monkeypatch, gpu, ["90", "ptx"])
+    monkeypatch.setattr(native, "cuda", types.SimpleNamespace(cuda_version=built))
+    monkeypatch.setattr(_backends.cuda, "driver_version", lambda: driver)
+    if reason is None:
+        assert "jax_attn_forward_v1" in lower("cuda")
+        return
     with pytest.warns(UserWarning, match=reason):
         assert "jax_attn_" not in lower("cuda")
     with pytest.raises(ValueError, match=reason):
         lower("cuda", implementation="fused")
-    monkeypatch.setattr(_backends.cuda, "_driver_version", lambda: 13000)
-    assert "jax_attn_forward_v1" in lower("cuda", is_causal=True)
 
 
 @pytest.mark.parametrize("gpu", [(89,), (103, ["100"]), (110, ["80", "ptx"])])

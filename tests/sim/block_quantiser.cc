@@ -34,9 +34,8 @@ extern "C" [[gnu::visibility("default")]] void quantise_in_blocks(
                         .scale = {minus_ones.data(), ElementType::kBFloat16},
                         .shift = {activations, ElementType::kBFloat16},
                         .format = format};
-  cuda::DeviceStream stream(nullptr);
-  cuda::Context context{
-      cuda::describe_device(0), cuda::kSm100, &stream, {workspace, workspace_bytes}};
+  cuda::DeviceStream stream(nullptr, 0);
+  cuda::Context context{stream.device(), cuda::kSm100, &stream, {workspace, workspace_bytes}};
   const sm100::ScaledActivations result =
       format == WeightFormat::kMxFloat8 ? cuda::activate_in_blocks<MxFloat8>(call, gain, context)
                                         : cuda::activate_in_blocks<NvFloat4>(call, gain, context);

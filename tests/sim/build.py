@@ -24,14 +24,15 @@ MACHINE_FLAGS, HOST_FLAGS = ["-O3"], ["-O1"]
 # A call to one of machine/memory.cc's hooks before each access.
 KERNEL_FLAGS = ["-xc++", "-fsanitize=kernel-address", "--param=asan-stack=0"]
 KERNEL_FLAGS += ["--param=asan-globals=0", "--param=asan-instrumentation-with-call-threshold=0"]
-KERNEL_FLAGS += ["-include", "cuda_runtime.h"]  # as nvcc does
+KERNEL_FLAGS += ["-include", "vector_types.h"]  # which NVRTC has built in
 
 
 def simulator(cpp=CPP, folder=BUILD / "simulator"):
     """Kernels come last, so that the linker keeps the copy of an inline function without hooks."""
     host = [*sorted(HERE.glob("*.cc")), cpp / "ffi/call.cc", cpp / "ffi/swiglu_call.cc"]
-    host += sorted(cpp.glob("cuda/host/**/*.cc"))
-    kernels = [*sorted(cpp.glob("cuda/host/kernels/*/*.cu")), *sorted(HERE.glob("*.cu"))]
+    replaced = ("driver.cc", "images.cc")  # by machine/driver.cc and machine/kernels.cc
+    host += sorted(x for x in cpp.glob("cuda/host/**/*.cc") if x.name not in replaced)
+    kernels = [*sorted(cpp.glob("cuda/lists/*/*.cu")), *sorted(HERE.glob("*.cu"))]
     sources = dict.fromkeys(sorted(HERE.glob("machine/*.cc")), MACHINE_FLAGS)
     sources |= dict.fromkeys(host, HOST_FLAGS) | dict.fromkeys(kernels, KERNEL_FLAGS)
     return _build(sources, cpp, folder / f"{_fingerprint(cpp, HERE)}.so")

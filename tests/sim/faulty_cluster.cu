@@ -1,10 +1,8 @@
 // A pair of blocks, of which the first sends two words to the second through one slot, and the
 // faults that can be planted in that.
-#include <string>
-
 #include "cuda/device/ptx/cluster.h"
-#include "cuda/host/runtime.h"
 #include "machine/device.h"
+#include "machine/launching.h"
 
 using namespace jax_attn;
 
@@ -59,19 +57,9 @@ __global__ void kernel(const __grid_constant__ Params params) {
 
 // Returns the simulator's report, which is empty if it found nothing.
 extern "C" [[gnu::visibility("default")]] const char* run_faulty_cluster(int fault, int* out) {
-  static std::string report;
   sim::DeviceCall call;
   call.add_output("out", out, kWords * sizeof(int));
-  try {
-    cuda::launch("the faulty cluster", kernel,
-                 {.blocks = 2,
-                  .threads = kWarpThreads,
-                  .shared_bytes = sizeof(Storage),
-                  .cluster_blocks = 2},
-                 nullptr, Params{out, static_cast<Fault>(fault)});
-    report.clear();
-  } catch (const std::exception& error) {
-    report = error.what();
-  }
-  return report.c_str();
+  return sim::report_on<Params, kernel>("the faulty cluster",
+                                        {.blocks = 2, .threads = kWarpThreads, .cluster_blocks = 2},
+                                        sizeof(Storage), {out, static_cast<Fault>(fault)});
 }

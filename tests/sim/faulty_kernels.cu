@@ -1,13 +1,11 @@
 // A small pipelined product, and the faults that can be planted in it.
 //
 //   out (64 x 64) = the sum over steps of a[step] * b[step]', with b copied through the registers
-#include <string>
-
 #include "cuda/device/sm90/matmul.h"
 #include "cuda/device/tma/pipeline.h"
 #include "cuda/device/warp/global_rows.h"
-#include "cuda/host/runtime.h"
 #include "machine/device.h"
+#include "machine/launching.h"
 
 using namespace jax_attn;
 using namespace jax_attn::sm90;
@@ -131,19 +129,13 @@ __global__ void kernel(const __grid_constant__ Params params) {
 // Returns the simulator's report, which is empty if it found nothing.
 extern "C" [[gnu::visibility("default")]] const char* run_faulty_kernel(int fault, const void* a,
                                                                         const void* b, void* out) {
-  static std::string report;
   sim::DeviceCall call;
   call.add_input("a", a, kInputLayout.size() * kElementBytes);
   call.add_input("b", b, kInputLayout.size() * kElementBytes);
   call.add_output("out", out, kOutLayout.size() * kElementBytes);
-  try {
-    cuda::launch("the faulty kernel", kernel, {1, 2 * kWarpgroupThreads, sizeof(Storage)}, nullptr,
-                 Params{cuda::DeviceStream(nullptr).encode({a, kInputLayout, kSize}),
-                        cuda::DeviceStream(nullptr).encode({b, kInputLayout, kSize}),
-                        static_cast<BFloat16*>(out), static_cast<Fault>(fault)});
-    report.clear();
-  } catch (const std::exception& error) {
-    report = error.what();
-  }
-  return report.c_str();
+  cuda::DeviceStream stream(nullptr, 0);
+  return sim::report_on<Params, kernel>(
+      "the faulty kernel", {1, 2 * kWarpgroupThreads}, sizeof(Storage),
+      {stream.encode({a, kInputLayout, kSize}), stream.encode({b, kInputLayout, kSize}),
+       static_cast<BFloat16*>(out), static_cast<Fault>(fault)});
 }

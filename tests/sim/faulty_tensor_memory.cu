@@ -1,10 +1,8 @@
 // One product in tensor memory, between a store of its left operand and a load of its result, and
 // the faults that can be planted in that.
-#include <string>
-
 #include "cuda/device/sm100/block.h"
-#include "cuda/host/runtime.h"
 #include "machine/device.h"
+#include "machine/launching.h"
 
 using namespace jax_attn;
 using namespace sm100;
@@ -92,15 +90,8 @@ __global__ void kernel(const __grid_constant__ Params params) {
 // Returns the simulator's report, which is empty if it found nothing.
 extern "C" [[gnu::visibility("default")]] const char* run_faulty_tensor_memory(int fault,
                                                                                uint32_t* out) {
-  static std::string report;
   sim::DeviceCall call;
   call.add_output("out", out, kTile * sizeof *out);
-  try {
-    cuda::launch("the faulty product", kernel, {1, kTile, sizeof(Storage)}, nullptr,
-                 Params{out, static_cast<Fault>(fault)});
-    report.clear();
-  } catch (const std::exception& error) {
-    report = error.what();
-  }
-  return report.c_str();
+  return sim::report_on<Params, kernel>("the faulty product", {1, kTile}, sizeof(Storage),
+                                        {out, static_cast<Fault>(fault)});
 }

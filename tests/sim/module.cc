@@ -1,8 +1,8 @@
 // What Python loads: the CUDA back end as CPU FFI targets, and the device's settings.
-#include "cuda/host/registry.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/probe_call.h"
 #include "machine/device.h"
+#include "machine/kernels.h"
 #include "machine/recording.h"
 
 using namespace jax_attn;
@@ -53,7 +53,7 @@ extern "C" int launches() {
 extern "C" const char* kernels() {
   static std::string names;
   names.clear();
-  for (const std::string& name : cuda::registered_kernels()) names += name + "\n";
+  for (const std::string& name : cuda::kernel_names()) names += name + "\n";
   return names.c_str();
 }
 

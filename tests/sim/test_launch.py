@@ -172,7 +172,7 @@ def test_cuda_failure_comes_back_as_an_xla_error():
     numbers = np.zeros(8192, np.float32)
     probe = jax.ffi.ffi_call("simulated_exp2_probe_v1", (numbers, np.zeros(1024, np.uint32)))
     attributes = {"optional_operands": np.uint32(0), "form": np.int32(0), "steps": np.int32(1)}
-    message = "exponentials: cudaErrorInvalidValue, 0 blocks"
+    message = "Exp2<.*>: CUDA_ERROR_INVALID_VALUE, 0 blocks"
     with simulated_gpu(multiprocessors=0), pytest.raises(XLA_ERROR, match=message):
         jax.block_until_ready(probe(numbers, **attributes))
 

@@ -17,13 +17,18 @@
 
 namespace jax_attn::cuda {
 
-// Of a kernel's type (device/kernel.h), as C++ spells it within namespace jax_attn.
-std::string kernel_name(const std::type_info& kernel);
+// As C++ spells it within namespace jax_attn.
+std::string demangled(const char* symbol);
+
+// Of a kernel's type; see device/kernel.h.
+inline std::string kernel_name(const std::type_info& kernel) { return demangled(kernel.name()); }
 
 struct Grid {
   int blocks;
   int threads;
   int storages = 1;  // so many of the kernel's Storage lie in a row in a block's shared memory
+  int cluster_blocks = 1;
+  bool starts_early = false;  // where the kernel is for Hopper or later
 };
 
 // A (batch, length, heads, head size) array of 16-bit elements, of which TMA copies boxes of `rows`
@@ -69,6 +74,7 @@ struct Context {
 
   template <class Kernel>
   void launch(Grid grid, const typename Kernel::Params& params) const {
+    grid.cluster_blocks = Kernel::kClusterBlocks, grid.starts_early = Kernel::kStartsEarly;
     stream->launch(typeid(Kernel), grid, &params);
   }
 

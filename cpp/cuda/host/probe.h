@@ -6,6 +6,6 @@
 
 namespace jax_attn::cuda {
 
-void run_probe(const probes::Exp2Probe& probe, const Device& device, cudaStream_t stream);
+void run_probe(const probes::Exp2Probe& probe, DeviceStream stream);
 
 }  // namespace jax_attn::cuda

@@ -57,7 +57,9 @@ def library():
 
 class _InterpretedRocm(_backends.RocmBackend):
     target_prefix = "interpreted"
-    caveat = None
+
+    def caveat(self, call):
+        return None
 
     def local_architectures(self):
         return {"gfx942"}

@@ -41,13 +41,13 @@ std::string as_json(const Launch& launch) {
 
 }  // namespace
 
-void record_launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
+void record_launch(const cuda::LaunchConfig& config, const KernelCall& call) {
   const auto* const bytes = static_cast<const unsigned char*>(call.params);
   if (launches.size() == kKeptLaunches) launches.pop_front();
-  launches.push_back({int(config.gridDim.x),
-                      int(config.blockDim.x),
+  launches.push_back({int(config.blocks[0]),
+                      int(config.threads[0]),
                       cluster_blocks(config),
-                      config.dynamicSmemBytes,
+                      config.shared_bytes,
                       {bytes, bytes + call.params_bytes},
                       device.allocations});
 }

@@ -29,7 +29,7 @@ Fiber& pooled_fiber(size_t index) {
 [[noreturn]] void run_threads() {
   while (true) {
     const KernelCall call = *current_call;  // on this stack, where the hooks allow its use
-    call.invoke(call);
+    call.invoke(call.params);
     Thread& thread = this_thread();
     if (thread.products_issued != this_warp().products_retired) {
       fail("the thread exits while a wgmma is unfinished; a wait is missing");
@@ -43,13 +43,13 @@ Fiber& pooled_fiber(size_t index) {
 
 class Scheduler {
  public:
-  explicit Scheduler(const cudaLaunchConfig_t& config)
+  explicit Scheduler(const cuda::LaunchConfig& config)
       : config_(config),
         random_(device.settings.seed * 7919 + device.launches),
         clusters_(std::clamp<size_t>(device.settings.multiprocessors / cluster_blocks(config), 1,
-                                     config.gridDim.x / cluster_blocks(config))),
+                                     config.blocks[0] / cluster_blocks(config))),
         resident_(clusters_.size() * cluster_blocks(config)),
-        order_(resident_.size() * config.blockDim.x / kLanes) {
+        order_(resident_.size() * config.threads[0] / kLanes) {
     std::iota(order_.begin(), order_.end(), 0);
     for (size_t i = 0; i < order_.size() * kLanes; ++i) pooled_fiber(i).restart(run_threads);
   }
@@ -82,14 +82,14 @@ class Scheduler {
   }
 
   void replace(Cluster& cluster) {
-    const int blocks = cluster_blocks(config_), threads = config_.blockDim.x;
+    const int blocks = cluster_blocks(config_), threads = config_.threads[0];
     const size_t first_slot = (&cluster - clusters_.data()) * blocks;
     if (!cluster.blocks.empty()) cluster = {};
     for (size_t slot = first_slot; slot < first_slot + blocks; ++slot) {
       resident_[slot] = nullptr;
-      if (next_block_ == config_.gridDim.x) continue;
-      cluster.blocks.push_back(std::make_unique<Block>(next_block_++, threads,
-                                                       config_.dynamicSmemBytes, cluster, blocks));
+      if (next_block_ == config_.blocks[0]) continue;
+      cluster.blocks.push_back(
+          std::make_unique<Block>(next_block_++, threads, config_.shared_bytes, cluster, blocks));
       resident_[slot] = cluster.blocks.back().get();
       for (int i = 0; i < threads; ++i)
         resident_[slot]->thread(i).fiber = &pooled_fiber(slot * threads + i);
@@ -106,7 +106,7 @@ class Scheduler {
   }
 
   bool run_warp(int id) {
-    const size_t warps = config_.blockDim.x / kLanes;
+    const size_t warps = config_.threads[0] / kLanes;
     Block* const block = resident_[id / warps];
     return block && run_lanes(block->warps[id % warps]);
   }
@@ -156,7 +156,7 @@ class Scheduler {
     fail_with(report);
   }
 
-  const cudaLaunchConfig_t& config_;
+  const cuda::LaunchConfig& config_;
   std::mt19937 random_;
   std::vector<Cluster> clusters_;
   std::vector<Block*> resident_;
@@ -199,18 +199,18 @@ void fail_with(const std::string& report) {
   __builtin_unreachable();
 }
 
-int cluster_blocks(const cudaLaunchConfig_t& config) {
-  for (unsigned i = 0; i < config.numAttrs; ++i) {
-    if (config.attrs[i].id == cudaLaunchAttributeClusterDimension)
-      return config.attrs[i].val.clusterDim.x;
+int cluster_blocks(const cuda::LaunchConfig& config) {
+  for (unsigned i = 0; i < config.attribute_count; ++i) {
+    if (config.attributes[i].id == cuda::LaunchAttribute::kClusterSize)
+      return config.attributes[i].value[0];
   }
   return 1;
 }
 
-std::optional<std::string> run_grid(const cudaLaunchConfig_t& config, const KernelCall& call) {
+std::optional<std::string> run_grid(const cuda::LaunchConfig& config, const KernelCall& call) {
   current_call = &call;
   fault_in_fiber.reset();
-  running = {nullptr, static_cast<int>(config.gridDim.x), call.params, call.params_bytes};
+  running = {nullptr, static_cast<int>(config.blocks[0]), call.params, call.params_bytes};
   try {
     Scheduler(config).run();
     return std::nullopt;

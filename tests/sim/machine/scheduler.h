@@ -1,16 +1,23 @@
 // Runs a grid, a fiber a thread.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <optional>
 #include <string>
 
+#include "cuda/host/driver.h"
+
 namespace jax_attn::sim {
 
-// Returns the report of the first fault, if there is one.
-std::optional<std::string> run_grid(const cudaLaunchConfig_t& config, const KernelCall& call);
+// A kernel with its parameters, their type erased.
+struct KernelCall {
+  void (*invoke)(const void* params);
+  const void* params;
+  size_t params_bytes;
+};
 
-int cluster_blocks(const cudaLaunchConfig_t& config);
+// Returns the report of the first fault, if there is one.
+std::optional<std::string> run_grid(const cuda::LaunchConfig& config, const KernelCall& call);
+
+int cluster_blocks(const cuda::LaunchConfig& config);
 
 }  // namespace jax_attn::sim

@@ -1,7 +1,6 @@
 // Tensor maps, and copies from global to shared memory.
 #include "cuda/device/ptx/tma.h"
 
-#include <cuda.h>
 #include <array>
 #include <cstring>
 
@@ -10,6 +9,7 @@
 #include "machine/mbarrier.h"
 #include "machine/memory.h"
 #include "machine/swizzle.h"
+#include "machine/tma.h"
 
 namespace jax_attn::sim {
 namespace {
@@ -31,7 +31,7 @@ struct DecodedMap {
   int32_t box[kRank];
   bool is_swizzled;
 };
-static_assert(sizeof(DecodedMap) <= sizeof(CUtensorMap));
+static_assert(sizeof(DecodedMap) <= sizeof(TensorMap));
 
 using Coordinates = std::array<int64_t, kRank>;
 
@@ -96,15 +96,13 @@ void copy_box(Block& block, uint32_t destination, const TensorMap& opaque, Coord
 
 using namespace jax_attn::sim;
 
-// Rejects what the driver's documentation does, and what is not modelled.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint32_t rank,
-                                void* data, const cuuint64_t* sizes, const cuuint64_t* strides,
-                                const cuuint32_t* box, const cuuint32_t* element_strides,
-                                CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
-                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  if (rank != kRank) return CUDA_ERROR_INVALID_VALUE;
-  DecodedMap map{kEncoded,        0,  static_cast<const std::byte*>(data),  {},
-                 {kElementBytes}, {}, swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+bool jax_attn::sim::encode_tensor_map(TensorMap& opaque, uint32_t rank, const void* data,
+                                      const uint64_t* sizes, const uint64_t* strides,
+                                      const uint32_t* box, const uint32_t* element_strides,
+                                      bool is_swizzled) {
+  if (rank != kRank) return false;
+  DecodedMap map{kEncoded, 0,          static_cast<const std::byte*>(data), {}, {kElementBytes},
+                 {},       is_swizzled};
   bool valid = reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0 &&
                box[0] * kElementBytes == kSwizzleSpan;
   for (int axis = 0; axis < kRank; ++axis) {
@@ -119,8 +117,8 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* opaque, CUtensorMapDataType, cuuint
   const double bytes = double(kElementBytes) * sizes[0] * sizes[1] * sizes[2] * sizes[3];
   if (device.settings.compute_capability >= 100 && bytes >= kLargeArrayBytes)
     map.flags = kLargeArray;
-  std::memcpy(opaque, &map, sizeof map);
-  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+  std::memcpy(&opaque, &map, sizeof map);
+  return valid;
 }
 
 namespace jax_attn::ptx {

@@ -23,7 +23,9 @@ struct Exp2Probe {
   uint32_t* cycles;    // (kMaxBlocks): what each block took, and zeros after those
 };
 
+// It is launched with all of the shared memory, unused, to keep a second block off a
+// multiprocessor.
 template <Exp2Form>
-struct Exp2 : Kernel<Exp2Probe, void, Exp2Probe::kThreads, 1> {};
+struct Exp2 : Kernel<Exp2Probe, char, Exp2Probe::kThreads, 1> {};
 
 }  // namespace jax_attn::probes

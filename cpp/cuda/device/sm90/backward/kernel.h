@@ -124,6 +124,9 @@ class BackwardConsumer {
     operations.start_value_gradient(step_, weights);
     operations.start_held_gradient(step_, d_scores);
     ptx::fence_async_proxy();
+#if __CUDACC_VER_MAJOR__ == 12
+    ptx::sync_warp();  // or its ptxas crashes
+#endif
     finish_products<2>();
     shared_.exchange.announce(step_);
     if constexpr (kHasPrevious) operations.add_query_gradient(d_query, trailing);
