@@ -78,7 +78,8 @@ def compile_source(
 
 def _headers_of(source: Path) -> set[Path]:
     """NVRTC does not list them. Device code includes all of ours by their path under cpp/."""
-    found, unread = set(), [source]
+    found: set[Path] = set()
+    unread = [source]
     while unread:
         names = re.findall(r'^#include "(.+)"', unread.pop().read_text(), re.MULTILINE)
         new = {CPP / name for name in names} - found

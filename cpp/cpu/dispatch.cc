@@ -25,7 +25,11 @@ std::vector<const Kernels*> usable_kernels() {
     usable.push_back(&avx2_kernels);
   }
 #endif
+#if defined(__aarch64__)
+  usable.push_back(&neon_kernels);
+#else
   usable.push_back(&baseline_kernels);
+#endif
   return usable;
 }
 

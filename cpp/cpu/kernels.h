@@ -75,7 +75,11 @@ struct Kernels {
   void (*merge)(const DecodingCall&, int job);
 };
 
+#if defined(__aarch64__)
+extern const Kernels neon_kernels;  // which every such processor has
+#else
 extern const Kernels baseline_kernels;
+#endif
 #if defined(__x86_64__)
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;

@@ -15,6 +15,8 @@ namespace {
 constexpr int kLanes = 16, kVectorRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kVectorRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kVectorRegisters = 32;
 #else
 constexpr int kLanes = 4, kVectorRegisters = 16;
 #endif

@@ -30,7 +30,7 @@ def _compiled(source, architecture, has_polynomial):
 def kernel(source, pattern, architecture="100a", *, has_polynomial=True):
     """A module with only the kernel whose mangled name has the pattern, and not float16."""
     module = _compiled(source, architecture, has_polynomial)
-    preamble, *kernels = re.split(r"(?=\.visible \.entry)", module)
+    preamble, *kernels = re.split(r"(?=\.weak \.entry)", module)
     names = {text.partition("(")[0]: text for text in kernels}
     (text,) = (
         x for name, x in names.items() if re.search(pattern, name) and "7Float16" not in name

@@ -86,7 +86,7 @@ class ScoreGradientTile {
     typename Share::Sums sums[Share::kFragments];
     float totals[Share::kFragments][4] = {};
     const uint32_t ones = ptx::pack<Element>(1.0f, 1.0f);
-    const bool sums_rows = row_sums && Share::first_channel() == 0;
+    const bool sums_rows = row_sums && ptx::uniform(Share::first_channel()) == 0;
     clear(sums);
     const uint32_t lane = held_lane();
     const auto left = tile_.cursor(lane / 16 * 8 + lane % 8,

@@ -42,7 +42,8 @@ class ForwardSoftmax {
 
   JAX_ATTN_DEVICE void attend(const gpu::Task& task) {
     terms_ = prepare_query(task);
-    const Interval unmasked = unmasked_keys(task);
+    Interval unmasked = unmasked_keys(task);
+    unmasked = {ptx::uniform(unmasked.begin), ptx::uniform(unmasked.end)};
     gpu::TileStream stream =
         params_.work.template stream<!Tiles::kInFloat8>(task, Tiles::shape(), task.head);
 #pragma unroll 1

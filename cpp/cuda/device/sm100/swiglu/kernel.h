@@ -179,6 +179,10 @@ class SwigluBlock {
                             int column) const {
     float sums[1][kRun];
     rows.load(sums, held);
+#if __CUDACC_VER_MAJOR__ == 12
+    // Its ptxas would load the scales of all runs at once, and spill. Now they must await the sums.
+    column += ptx::bits_of(sums[0][0]) & ptx::opaque_zero();
+#endif
     const auto scaled = [&](int i) {
       if constexpr (std::is_same_v<Element, Float8>) {
         const float* const scales = params_.call.weight_scales + column;
