@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds a manylinux wheel, or the source archive, into dist/. PYTHON names the interpreter.
+# MACHINE=aarch64 compiles for Arm on another processor, and needs Python 3.12 or later.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,12 +17,20 @@ if [[ $kind == sdist ]]; then
   exec python -m build --sdist
 fi
 
+readonly machine=${MACHINE:-$(uname -m)}
+if [[ $machine != "$(uname -m)" ]]; then
+  export _PYTHON_HOST_PLATFORM=linux-$machine
+  export CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$machine"
+fi
+
 # A wheel needs the glibc that its compiler links to, or a later one. This one's is 2.28.
 if [[ -z ${CXX:-} ]] && command -v micromamba >/dev/null; then
-  CXX=$work/gcc/bin/$(uname -m)-conda-linux-gnu-g++
-  [[ -x $CXX ]] || micromamba create -qy -p "$work/gcc" -c conda-forge gxx=12 sysroot_linux-64=2.28
+  CXX=$work/gcc-$machine/bin/$machine-conda-linux-gnu-g++
+  packages=(gxx=12 sysroot_linux-64=2.28)
+  [[ $machine == x86_64 ]] || packages=("gxx_impl_linux-$machine=14" "sysroot_linux-$machine=2.28")
+  [[ -x $CXX ]] || micromamba create -qy -p "$work/gcc-$machine" -c conda-forge "${packages[@]}"
 fi
-export CXX=${CXX:-g++}
+export CXX=${CXX:-$machine-linux-gnu-g++}
 # A private copy of the C++ runtime, as that of an old system is too old.
 export LDFLAGS="-static-libstdc++ -static-libgcc -Wl,--exclude-libs,ALL ${LDFLAGS:-}"
 export JAX_ATTN_PLATFORM=$kind JAX_ATTN_ARCHS=${JAX_ATTN_ARCHS:-all} JAX_ATTN_CUDA=${JAX_ATTN_CUDA:-12}

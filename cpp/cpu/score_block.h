@@ -121,7 +121,8 @@ class ScoreBlock {
       for (int first = 0; first < strip_.size(); first += kLanes) {
         const Ints lane = lane_indices() + first;
         float* const values = scores.at(row, first);
-        store(values, (lane >= seen.begin) & (lane < seen.end) ? load(values) : splat(replacement));
+        store(values,
+              ((lane >= seen.begin) & (lane < seen.end)) ? load(values) : splat(replacement));
       }
     }
   }
