@@ -54,6 +54,16 @@ def _respelt(ptx):
     ptx = ptx.replace("elect.sync _|", ".reg .b32 leader; elect.sync leader|")
     ptx = re.sub("// begin inline asm.*?// end inline asm", with_sigils, ptx, flags=re.DOTALL)
 
+    # The compiler makes an address a * low + b * high by packing the bytes a and b into one word.
+    packing = r"prmt\.b32\s+(\S+), (\S+), (\S+), 0x3340U;\s*prmt\.b32\s+(\S+), \1, \S+, 0x5410U;"
+    ptx = re.sub(
+        packing + r"([^@]*?)dp2a\.lo\.u32\.u32\s+(\S+), (\S+), \4, (\S+);",
+        r"\5{ .reg .b32 %half, %byte, %sum; and.b32 %half, \7, 65535; and.b32 %byte, \2, 255; "
+        r"mad.lo.s32 %sum, %half, %byte, \8; shr.u32 %half, \7, 16; and.b32 %byte, \3, 255; "
+        r"mad.lo.s32 \6, %half, %byte, %sum; }",
+        ptx,
+    )
+
     load_by_all_lanes = r"(ld\.shared\.u32\s+(%r\d+), \[\w+\+\d+\];\s*)"
     its_broadcast = r"shfl\S+\s+(%r\d+)\|%p\d+, \2, 0, 31, -1;"
     ptx = re.sub(load_by_all_lanes + its_broadcast, r"\1mov.u32 \3, \2;", ptx)
