@@ -7,6 +7,7 @@ thousands. Which few those are changes with the commit.
 import functools
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -93,7 +94,7 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
 
 
 def test_simulated_calls_reach_every_kernel_that_is_compiled():
-    """Those of adaln_swiglu have one for each format, and tests/mlp runs every format."""
+    """tests/mlp runs those of adaln_swiglu in every format, and tests/cli every probe."""
     compiled = simulator.library().kernels().decode().splitlines()
-    of_attention = {name for name in compiled if "Swiglu" not in name and "Activate" not in name}
+    of_attention = {name for name in compiled if not re.search("Swiglu|Activate|probes::", name)}
     assert set().union(*cover().values()) == of_attention
