@@ -29,7 +29,7 @@ add_library(core INTERFACE)
 target_include_directories(core INTERFACE "${PROJECT_SOURCE_DIR}/cpp")
 target_compile_options(core INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas;-Wno-missing-field-initializers>")
 
-add_library(ffi STATIC cpp/ffi/call.cc cpp/ffi/swiglu_call.cc)
+add_library(ffi STATIC cpp/ffi/call.cc cpp/ffi/append_call.cc cpp/ffi/swiglu_call.cc)
 target_link_libraries(ffi PUBLIC core)
 target_include_directories(ffi SYSTEM PUBLIC "${jaxlib_directory}/include")
 target_compile_definitions(ffi PUBLIC JAX_ATTN_JAXLIB_VERSION="${jaxlib_version}")

@@ -20,7 +20,7 @@ def _as_tf32(x):
 
 
 def _exact_product(formula, a, b, **options):
-    precision = "highest" if a.dtype == jnp.float32 else None
+    precision = "highest" if jnp.float32 in (a.dtype, b.dtype) else None
     return jnp.einsum(formula, a, b, precision=precision, **options)
 
 
@@ -72,5 +72,7 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
         lse = jnp.where(has_logit, jax.nn.logsumexp(logits, axis=-1), -jnp.inf)
         return product("bnts,bsnh->btnh", weights.astype(value.dtype), value), lse.swapaxes(1, 2)
 
+    # What a quantised cache means comes wider. As in the kernels, the keys are not rounded.
+    key, value = key.astype(jnp.promote_types(query.dtype, key.dtype)), value.astype(query.dtype)
     results, pull_back = jax.vjp(forward, query, key, value, rules.bias, rules.sinks)
     return Results(*results, *pull_back((d_out, d_lse)))

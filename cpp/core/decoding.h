@@ -23,8 +23,8 @@ JAX_ATTN_INLINE bool has_countable_rows(const Problem& problem) {
   return double(problem.batch) * problem.queries * problem.query_heads <= kMaxPosition / 2;
 }
 
-// No other kernel reads pages, so these take a paged call with any number of queries. Where a job
-// is split depends on the device and on the rest of the batch, which `reproducible` rules out.
+// A paged call that no serving kernel has taken may have any number of queries. Where a job is
+// split depends on the device and on the rest of the batch, which `reproducible` rules out.
 JAX_ATTN_INLINE bool suits_decoding(const Problem& problem) {
   return problem.pages || (problem.queries <= kMaxDecodingQueries && !problem.is_packed() &&
                            !problem.reproducible && has_countable_rows(problem));

@@ -43,6 +43,10 @@ struct Biased : FeatureSet<kBias, kPattern> {};
 struct Dropping : FeatureSet<kDropout, kPattern> {};
 struct General : FeatureSet<0, kPattern | kSoftCap | kBias | kDropout> {};
 
+// Those of the serving kernels. Like a pattern, a draft mask costs only the tiles that it cuts.
+struct Drafting : FeatureSet<0, kDraftMask> {};
+struct Serving : FeatureSet<0, kDraftMask | kSoftCap> {};
+
 // For a static scale / cap whose seventh power is a normal float, as that of every model is. The
 // kernel folds those powers into the coefficients of its tanh.
 struct Capped : FeatureSet<kSoftCap, kPattern> {

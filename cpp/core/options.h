@@ -17,22 +17,41 @@ enum Feature : uint32_t {
   kFloat8 = 1 << 1,
   kPages = 1 << 2,
   kReproducible = 1 << 3,
-  kCallFeatures = kFloat32 | kFloat8 | kPages | kReproducible,
+  kRagged = 1 << 4,
+  kQuantisedCache = 1 << 5,
+  kSmallPages = 1 << 6,
+  kHeadsFirst = 1 << 7,
+  kReproduciblePages = 1 << 8,  // a token has the same bits in a prompt and in a decoding step
+  kCacheFeatures = kRagged | kQuantisedCache | kSmallPages | kHeadsFirst | kReproduciblePages,
+  kCallFeatures = kFloat32 | kFloat8 | kPages | kReproducible | kCacheFeatures,
 
   // All others act on single scores or weights; see score_hook.h and feature_sets.h.
-  kSegments = 1 << 4,
-  kMask = 1 << 5,
-  kSoftCap = 1 << 6,
-  kBias = 1 << 7,
-  kDropout = 1 << 8,
+  kSegments = 1 << 9,
+  kMask = 1 << 10,
+  kSoftCap = 1 << 11,
+  kBias = 1 << 12,
+  kDropout = 1 << 13,
+  kDraftMask = 1 << 14,
 
   kPattern = kSegments | kMask,  // either can hide whole tiles of scores
 };
 
 // By bit, to follow "the kernels take no".
-inline constexpr const char* kFeatureNames[] = {
-    "float32",  "FP8",  "pages",  "reproducible calls", "segment ids", "mask",
-    "soft cap", "bias", "dropout"};
+inline constexpr const char* kFeatureNames[] = {"float32",
+                                                "FP8",
+                                                "pages",
+                                                "reproducible calls",
+                                                "ragged batches",
+                                                "quantised caches",
+                                                "pages of other than a multiple of 16 tokens",
+                                                "pages with their heads first",
+                                                "reproducible paged calls",
+                                                "segment ids",
+                                                "mask",
+                                                "soft cap",
+                                                "bias",
+                                                "dropout",
+                                                "draft mask"};
 
 // Known while tracing, and the same for the whole batch.
 struct Options {
@@ -45,6 +64,7 @@ struct Options {
   bool is_part;         // the keys are only some of those that gave the output
   bool full_precision;  // float32 must not be rounded to TF32
   bool quantises;       // the forward pass multiplies in FP8
+  bool heads_first;     // a page is (heads, tokens, head size)
   uint32_t features;    // that the call has, by its options, its operands and its dtype
 
   // Names each field's attribute in the custom call. An optional one is zero where it is absent,
@@ -59,6 +79,7 @@ struct Options {
     attributes.optional("is_part", is_part, kNoFeature);
     attributes.optional("full_precision", full_precision, kNoFeature);
     attributes.optional("fp8", quantises, kFloat8);
+    attributes.optional("heads_first", heads_first, kHeadsFirst);
     inverse_soft_cap = soft_cap == 0.0f ? 0.0f : 1.0f / soft_cap;
   }
 };

@@ -8,9 +8,10 @@
 namespace jax_attn {
 
 struct Pages {
+  // The decoding kernels take only pages of a multiple of this, and TMA copies so many tokens.
   static constexpr int kSizeMultiple = 16;
 
-  const int32_t* table;  // (batch, per_entry)
+  const int32_t* table;  // (sequences, per_entry)
   int per_entry;
   int size;   // in tokens
   int count;  // in the pool

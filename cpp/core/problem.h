@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/cache.h"
 #include "core/element.h"
 #include "core/options.h"
 #include "core/pages.h"
@@ -69,9 +70,18 @@ struct Problem : ProblemShape, Options {
   Bias bias;
   Dropout dropout;
 
-  // Forward only, and without offsets, segments or a mask. `keys` is then what a row of the table
+  // Forward only, and without segments or a mask. `keys` is then what a row of the table
   // has room for, and an entry of the keys and values is a whole pool.
+  //
+  // With `query_offsets` the batch is ragged. The table, the key lengths and the draft mask then
+  // have a row for each sequence, and only requests.h may be asked about those.
   Pages pages;
+  DraftMask draft;
+
+  // Forward only, for pages and contiguous caches alike.
+  RowStrides cache_strides;
+  Quantisation key_quantisation;
+  Quantisation value_quantisation;
 
   JAX_ATTN_INLINE int stored_keys() const { return pages ? pages.count * pages.size : keys; }
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
@@ -140,10 +150,29 @@ struct Problem : ProblemShape, Options {
     return clamp(offsets[int64_t{batch_index} * boundaries + index - 1], 0, length(side));
   }
 
+  JAX_ATTN_INLINE Interval packed_extent(Side side, int batch_index, int index) const {
+    const int begin = sequence_begin(side, batch_index, index);
+    return {begin, greater(begin, sequence_begin(side, batch_index, index + 1))};
+  }
+
+  JAX_ATTN_INLINE int lower_edge(int batch_index) const {
+    return bands ? bands[2 * int64_t{batch_index}] : static_lower;
+  }
+  JAX_ATTN_INLINE int upper_edge(int batch_index) const {
+    return bands ? bands[2 * int64_t{batch_index} + 1] : static_upper;
+  }
+
+  JAX_ATTN_INLINE int key_entry(uint32_t batch_index) const {
+    return key_batch == batch ? batch_index : batch_index / key_sharers % key_batch;
+  }
+
   JAX_ATTN_INLINE Sequence sequence(int batch_index, int index = 0) const {
-    const int lower = bands ? bands[2 * int64_t{batch_index}] : static_lower;
-    const int upper = bands ? bands[2 * int64_t{batch_index} + 1] : static_upper;
-    if (is_packed()) return packed_sequence(batch_index, index, lower, upper);
+    const int lower = lower_edge(batch_index), upper = upper_edge(batch_index);
+    return is_packed() ? packed_sequence(batch_index, index, lower, upper)
+                       : padded_sequence(batch_index, lower, upper);
+  }
+
+  JAX_ATTN_INLINE Sequence padded_sequence(int batch_index, int lower, int upper) const {
     const int rows = query_lengths ? clamp(query_lengths[batch_index], 0, queries) : queries;
     const int columns = key_lengths ? clamp(key_lengths[batch_index], 0, keys) : keys;
     return {batch_index,
@@ -154,10 +183,6 @@ struct Problem : ProblemShape, Options {
   }
 
  private:
-  JAX_ATTN_INLINE int key_entry(uint32_t batch_index) const {
-    return key_batch == batch ? batch_index : batch_index / key_sharers % key_batch;
-  }
-
   // The edges are first held within the array, so that the shift cannot overflow.
   JAX_ATTN_INLINE Sequence packed_sequence(int batch_index, int index, int lower, int upper) const {
     const Interval rows = packed_extent(Side::kQueries, batch_index, index);
@@ -168,11 +193,6 @@ struct Problem : ProblemShape, Options {
             bounded(rows.size(), columns.size(), clamp(lower, -keys, queries) + to_bottom_right,
                     clamp(upper, -keys, queries) + to_bottom_right),
             key_entry(batch_index)};
-  }
-
-  JAX_ATTN_INLINE Interval packed_extent(Side side, int batch_index, int index) const {
-    const int begin = sequence_begin(side, batch_index, index);
-    return {begin, greater(begin, sequence_begin(side, batch_index, index + 1))};
   }
 
   JAX_ATTN_INLINE Visibility bounded(int rows, int columns, int lower, int upper) const {

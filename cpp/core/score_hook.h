@@ -8,8 +8,9 @@
 //   tile.for_each_score(scores, visit)      calls visit(float& score, ScoreIndex)
 //   tile.template tanh<kHasUsualSlope>(scores, slope)
 //   tile.add_bias(scores, factor)           score -> score * factor + bias
-//   tile.keep_own_segment(visible)          both narrow `visible`, whose type is the tile's choice
+//   tile.keep_own_segment(visible)          these narrow `visible`, whose type is the tile's choice
 //   tile.keep_unmasked(visible)
+//   tile.keep_drafted(visible)
 //
 // A tile needs only those that the features of its kernel use. A mod that is written with
 // `for_each_score` therefore runs on every kernel that has the General features.
@@ -100,6 +101,15 @@ struct BooleanMask : ScoreMod<kMask, ModKind::kMasking> {
   template <class Tile, class Visible>
   JAX_ATTN_DEVICE static void visible(const Tile& tile, Visible& visible) {
     tile.keep_unmasked(visible);
+  }
+};
+
+struct DraftTree : ScoreMod<kDraftMask, ModKind::kMasking> {
+  JAX_ATTN_INLINE static bool is_on(const Problem& problem) { return bool(problem.draft); }
+
+  template <class Tile, class Visible>
+  JAX_ATTN_DEVICE static void visible(const Tile& tile, Visible& visible) {
+    tile.keep_drafted(visible);
   }
 };
 
@@ -196,7 +206,7 @@ class ModChain {
 
 // Every mod, in the order of ModKind.
 template <class Features>
-using ScoreHook = ModChain<Features, SoftCap, AddedBias, SegmentMask, BooleanMask>;
+using ScoreHook = ModChain<Features, SoftCap, AddedBias, SegmentMask, BooleanMask, DraftTree>;
 
 // Which gradient dS is. A bias is added after the nonlinear mod, so its own has no slope in it.
 enum class GradientOf { kScaledScores, kBias };

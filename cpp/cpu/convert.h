@@ -4,15 +4,13 @@
 #include <cstdint>
 
 #include "core/element.h"
+#include "core/float_bits.h"
 #include "core/portability.h"
 
 namespace jax_attn::cpu {
 namespace {
 
-JAX_ATTN_INLINE uint32_t bits_of(float value) { return __builtin_bit_cast(uint32_t, value); }
-JAX_ATTN_INLINE float float_from(uint32_t bits) { return __builtin_bit_cast(float, bits); }
-
-constexpr uint32_t kFloatSign = 0x80000000, kFloatInfinity = 0x7f800000;
+constexpr uint32_t kFloatInfinity = 0x7f800000;
 constexpr uint32_t kHalfSign = 0x8000, kHalfInfinity = 0x7c00, kHalfSmallestNormal = 0x0400;
 constexpr int kDroppedHalfBits = 13;                        // 23 fraction bits against 10
 constexpr uint32_t kHalfRebias = uint32_t{127 - 15} << 23;  // the exponent biases' difference
@@ -28,11 +26,6 @@ JAX_ATTN_INLINE float widen(Float16 value) {
   const uint32_t subnormal = bits_of(static_cast<int32_t>(magnitude) * kHalfSubnormalStep);
   return float_from((magnitude < kHalfSmallestNormal ? subnormal : normal) |
                     (value.bits & kHalfSign) << 16);
-}
-
-// Drops the low `count` bits, rounding to nearest even.
-JAX_ATTN_INLINE uint32_t round_off(uint32_t bits, int count) {
-  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
 JAX_ATTN_INLINE void narrow(float value, float& result) { result = value; }

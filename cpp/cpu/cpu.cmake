@@ -1,4 +1,4 @@
-add_extension(_cpu cpp/ffi/cpu_module.cc cpp/cpu/dispatch.cc cpp/cpu/parallel.cc)
+add_extension(_cpu cpp/ffi/cpu_module.cc cpp/cpu/append.cc cpp/cpu/dispatch.cc cpp/cpu/parallel.cc)
 
 # The kernels are built once per instruction set, and dispatch.cc picks one at run time.
 function(add_cpu_kernels instruction_set)

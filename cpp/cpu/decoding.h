@@ -139,15 +139,8 @@ class DecodingPart {
     hide(head, keys);
 
     const View out = out_.from(head * rows_);
-    for (int lane = 0; lane < rows_; lane += kLanes) {
-      const Floats corrections = absorb_logits(scores_.from(0, lane), keys.size(),
-                                               maximum_.at(head, lane), sum_.at(head, lane));
-      for (int i = 0; i < lesser(kLanes, rows_ - lane); ++i) {
-        if (corrections[i] == 1.0f) continue;
-        for_each_vector(out.from(lane + i), 1, problem_.value_head_size,
-                        [&](Floats x) { return x * corrections[i]; });
-      }
-    }
+    absorb_into_rows(scores_, {rows_, problem_.value_head_size, keys.size()}, maximum_.at(head, 0),
+                     sum_.at(head, 0), out);
     if (problem_.dropout) drop_weights(head, keys);
     multiply<Into::kAccumulate>(out, scores_.transposed(), value_,
                                 {rows_, problem_.value_head_size, keys.size()});

@@ -1,5 +1,6 @@
 #include "cpu/dispatch.h"
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <stdexcept>
@@ -145,6 +146,24 @@ void decode(const Kernels& kernels, const Problem& problem, const ForwardBuffers
   }
 }
 
+// The longest tasks go first.
+void serve(const Kernels& kernels, const Problem& problem, const ForwardBuffers& buffers,
+           const ThreadPool& pool) {
+  std::vector<ServingTask> tasks;
+  for (int index = 0; index < Request::count(problem); ++index) {
+    const Request request = Request::at(problem, index);
+    for (int tile = 0; tile < ceil_div(request.rows(problem), kHeldTile); ++tile) {
+      for (int head = 0; head < problem.key_heads; ++head)
+        tasks.push_back(ServingTask::whole(problem, request, head, tile, kHeldTile));
+    }
+  }
+  std::ranges::stable_sort(tasks, std::greater(), [](const ServingTask& task) {
+    return int64_t{task.keys.size()} * task.rows.size();
+  });
+  parallel_for(pool, tasks.size(),
+               [&](int64_t index) { kernels.serve(problem, buffers, tasks[index]); });
+}
+
 // A sequence is split in proportion to its share of all keys.
 int count_parts(const Problem& problem, const Sequence& sequence, int threads) {
   const int64_t all_keys = int64_t{problem.batch} * problem.keys * problem.key_heads;
@@ -182,6 +201,9 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
   const Kernels& kernels = *kernels_in_use();
+  const bool is_paged_prefill =
+      problem.pages && problem.queries > kMaxDecodingQueries && has_countable_cache(problem);
+  if (needs_serving(problem) || is_paged_prefill) return serve(kernels, problem, buffers, pool);
   if (suits_decoding(problem)) return decode(kernels, problem, buffers, pool);
   const IndexedSegments keys(problem, Side::kKeys);
   for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {

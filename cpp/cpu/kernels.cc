@@ -6,6 +6,7 @@
 #include "cpu/decoding.h"
 #include "cpu/forward.h"
 #include "cpu/key_centres.h"
+#include "cpu/serving.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -72,12 +73,17 @@ void merge(const DecodingCall& call, int job) {
                [&]<class Element>(Element) { merge_job<Element>(call, job); });
 }
 
+void serve(const Problem& problem, const ForwardBuffers& buffers, const ServingTask& task) {
+  with_element(problem.element_type,
+               [&]<class Element>(Element) { ServingTile<Element>(problem, buffers, task).run(); });
+}
+
 }  // namespace
 
 #define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                       \
   const Kernels name##_kernels {                                                                \
     #name, forward, statistics, centres, backward, store_query_gradient, bias_gradient, decode, \
-        merge                                                                                   \
+        merge, serve                                                                            \
   }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);

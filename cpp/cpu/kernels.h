@@ -7,6 +7,7 @@
 #include "core/centring.h"
 #include "core/key_split.h"
 #include "core/problem.h"
+#include "core/requests.h"
 #include "core/slots.h"
 #include "cpu/config.h"
 #include "cpu/segment_index.h"
@@ -73,6 +74,7 @@ struct Kernels {
 
   void (*decode)(const DecodingCall&, const JobPart&);
   void (*merge)(const DecodingCall&, int job);
+  void (*serve)(const Problem&, const ForwardBuffers&, const ServingTask&);
 };
 
 #if defined(__aarch64__)

@@ -6,7 +6,8 @@
 
 namespace jax_attn::cpu {
 
-inline constexpr Support kSupport{"CPU", General::kAll | kFloat32 | kPages | kReproducible};
+inline constexpr Support kSupport{
+    "CPU", General::kAll | Serving::kAll | kFloat32 | kPages | kReproducible | kCacheFeatures};
 
 inline Plan plan(const Problem& problem) {
   return kSupport.takes(problem) ? Plan{"cpu"} : Plan::refused(kSupport.refusal(problem));

@@ -21,10 +21,10 @@ void take_tanh(View scores, int rows, int lanes, float slope) {
 }
 
 // Runs the score hook on a tile of `rows` by `lanes`, and multiplies by the factor that is left.
-template <class Tile>
+template <class Chain = Hook, class Tile>
 void make_logits(const Tile& tile, View scores, int rows, int lanes, float scale) {
-  Hook::score(tile, scores, scale);
-  const float factor = Hook::factor(tile.problem, scale);
+  Chain::score(tile, scores, scale);
+  const float factor = Chain::factor(tile.problem, scale);
   if (factor != 1.0f) for_each_vector(scores, rows, lanes, [=](Floats x) { return x * factor; });
 }
 
@@ -46,6 +46,20 @@ JAX_ATTN_INLINE Floats absorb_logits(View logits, int keys, float* maxima, float
   store(maxima, largest);
   store(sums, load(sums) * correction + sum);
   return correction;
+}
+
+// The same for all queries of an output that has them for its rows, and which it brings along.
+JAX_ATTN_INLINE void absorb_into_rows(View logits, Extent extent, float* maxima, float* sums,
+                                      View out) {
+  for (int lane = 0; lane < extent.rows; lane += kLanes) {
+    const Floats corrections =
+        absorb_logits(logits.from(0, lane), extent.depth, maxima + lane, sums + lane);
+    for (int i = 0; i < lesser(kLanes, extent.rows - lane); ++i) {
+      if (corrections[i] == 1.0f) continue;
+      for_each_vector(out.from(lane + i), 1, extent.columns,
+                      [&](Floats x) { return x * corrections[i]; });
+    }
+  }
 }
 
 }  // namespace

@@ -7,7 +7,9 @@
 #include "core/bias_gradient.h"
 #include "core/decoding.h"
 #include "core/key_sample.h"
+#include "core/requests.h"
 #include "core/score_hook.h"
+#include "ffi/cache_reader.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
@@ -48,18 +50,24 @@ struct OptionAttributes {
 // Builds the problem from what the forward and the backward call have in common.
 class Decoder : public Reader {
  public:
-  Decoder(const Call& call, std::span<const char* const> required, bool takes_pages)
+  Decoder(const Call& call, std::span<const char* const> required, bool takes_caches)
       : Reader(call), required_(required) {
     const NamedBuffer queries = given("query"), keys = given("key"), values = given("value");
-    if (takes_pages) page_table_ = if_given("page_table");
-    read_sizes(queries, values);
+    if (takes_caches) page_table_ = if_given("page_table");
     read_attributes();
+    if (problem.heads_first && !page_table_) reject("heads_first needs a page table");
+    const CacheReader key_cache(keys, bool(page_table_), problem.heads_first),
+        value_cache(values, bool(page_table_), problem.heads_first);
+    read_sizes(queries, value_cache);
     query = array(queries, problem.query_layout());
-    key = cache(keys, problem.head_size);
-    value = cache(values, problem.value_head_size);
+    key = takes_caches ? key_cache.data(value_cache, problem.head_size, type_)
+                       : array(keys, problem.key_layout().with_batch(problem.key_batch));
+    value = takes_caches ? value_cache.data(value_cache, problem.value_head_size, type_)
+                         : values.data(type_);
+    read_offsets();
     read_per_entry_operands();
     read_per_token_operands();
-    read_page_table();
+    if (takes_caches) read_cache(key_cache, value_cache);
   }
 
   NamedBuffer given(const char* name) {
@@ -143,19 +151,27 @@ class Decoder : public Reader {
   const void* value;
 
  private:
-  using Shape = std::initializer_list<int64_t>;
+  using Shape = std::vector<int64_t>;
+
+  bool is_ragged() const { return page_table_ && problem.is_packed(); }
+
+  // Of an array that has a row of this shape for each sequence of a cache.
+  Shape per_sequence(Shape row) const {
+    if (is_ragged()) row.insert(row.begin(), problem.boundaries - 1);
+    row.insert(row.begin(), problem.batch);
+    return row;
+  }
 
   void read_per_entry_operands() {
     const int batch = problem.batch;
     problem.scales = per_entry("scales");
     problem.query_lengths = integers("query_lengths", {batch});
-    problem.key_lengths = integers("key_lengths", {batch});
+    problem.key_lengths = integers("key_lengths", per_sequence({}));
     problem.bands = integers("bands", {batch, 2});
   }
 
   void read_per_token_operands() {
     const int batch = problem.batch, heads = problem.query_heads;
-    read_offsets();
     problem.query_segments = integers("query_segments", {batch, problem.queries});
     problem.key_segments = integers("key_segments", {batch, problem.keys});
     problem.sinks = optional<float>("sinks", DataType::F32, {batch, heads});
@@ -167,68 +183,59 @@ class Decoder : public Reader {
     check_combination();
   }
 
-  // Until here, `keys` was the length of a pool.
-  void read_page_table() {
-    if (!page_table_) return;
-    if (problem.is_packed() || problem.has_pattern() || problem.bias || problem.dropout) {
-      reject("pages take no offsets, segments, mask, bias or dropout");
+  void read_cache(const CacheReader& keys, const CacheReader& values) {
+    problem.cache_strides = values.strides();
+    problem.key_quantisation = keys.quantisation(if_given("key_scales"));
+    problem.value_quantisation = values.quantisation(if_given("value_scales"));
+    if (problem.key_quantisation || problem.value_quantisation) problem.features |= kQuantisedCache;
+    if (page_table_) read_pages(values);
+    if (!page_table_ && !needs_serving(problem)) return;
+    if (problem.key_offsets || problem.has_pattern() || problem.bias || problem.dropout) {
+      reject("pages and quantised caches take no key offsets, segments, mask, bias or dropout");
     }
-    const NamedBuffer& table = *page_table_;
-    Pages& pages = problem.pages;
-    pages.per_entry = table.sizes<2>()[1];
-    if (int64_t{pages.per_entry} * pages.size > kMaxPosition || !has_countable_rows(problem)) {
-      reject("a paged call may have 2^30 keys for an entry, and 2^29 queries of all heads");
+    if (!has_countable_rows(problem) || (needs_serving(problem) && !has_countable_cache(problem))) {
+      reject("such a call may have 2^29 queries of all heads, and 2^31 keys of all heads");
     }
-    pages.table = table.data<int32_t>(DataType::S32, {problem.batch, pages.per_entry});
-    problem.keys = pages.per_entry * pages.size;
   }
 
-  void read_sizes(const NamedBuffer& queries, const NamedBuffer& values) {
+  void read_pages(const CacheReader& pool) {
+    const NamedBuffer& table = *page_table_;
+    const int per_entry = is_ragged() ? table.sizes<3>()[2] : table.sizes<2>()[1];
+    if (int64_t{greater(per_entry, pool.pages())} * pool.slots() > kMaxPosition) {
+      reject("a pool, and a row of the page table, may have 2^30 tokens");
+    }
+    problem.pages = {table.data<int32_t>(DataType::S32, per_sequence({per_entry})), per_entry,
+                     pool.slots(), pool.pages()};
+    problem.keys = per_entry * pool.slots();
+    if (const auto draft = if_given("draft_mask")) {
+      const int size = is_ragged() ? draft->sizes<4>()[3] : draft->sizes<3>()[2];
+      problem.draft = {draft->data<uint8_t>(DataType::PRED, per_sequence({size, size})), size};
+    }
+    if (is_ragged()) problem.features |= kRagged;
+    if (pool.slots() % Pages::kSizeMultiple != 0) problem.features |= kSmallPages;
+    if (problem.reproducible) problem.features |= kReproduciblePages;
+  }
+
+  // With pages, `keys` is not yet what it will be.
+  void read_sizes(const NamedBuffer& queries, const CacheReader& values) {
     const auto [batch, length, heads, head_size] = queries.sizes<4>();
-    const auto [value_batch, keys, key_heads, value_head_size] =
-        page_table_ ? read_pool_sizes(values) : values.sizes<4>();
+    const int value_batch = values.pools(), key_heads = values.heads();
     if (heads % key_heads != 0) reject("the key heads must divide the query heads");
     type_ = queries.type();
     problem.element_type = queries.element_type();
     if (problem.element_type == ElementType::kFloat32) problem.features |= kFloat32;
     problem.batch = batch;
     problem.queries = length;
-    problem.keys = keys;
+    problem.keys = values.slots();
     problem.query_heads = heads;
     problem.key_heads = key_heads;
     problem.head_size = head_size;
-    problem.value_head_size = value_head_size;
+    problem.value_head_size = values.channels();
     problem.key_batch = value_batch;
     problem.key_sharers = attribute<int32_t>("key_sharers", 1);
     if (problem.key_sharers < 1 || batch % (int64_t{value_batch} * problem.key_sharers) != 0) {
       reject("the batch of the values, times key_sharers, must divide that of the queries");
     }
-  }
-
-  // As if each pool were one long sequence.
-  std::array<int, 4> read_pool_sizes(const NamedBuffer& values) {
-    std::array<int, 5> sizes{1};
-    if (values.rank() == 5) {
-      sizes = values.sizes<5>();
-    } else {
-      std::ranges::copy(values.sizes<4>(), sizes.begin() + 1);
-    }
-    const auto [pools, pages, page_size, heads, head_size] = sizes;
-    if (page_size % Pages::kSizeMultiple != 0 || int64_t{pages} * page_size > kMaxPosition) {
-      values.reject_shape("pages of a multiple of 16 tokens, and at most 2^30 in a pool");
-    }
-    problem.pages.size = page_size;
-    problem.pages.count = pages;
-    return {pools, pages * page_size, heads, head_size};
-  }
-
-  const void* cache(const NamedBuffer& buffer, int channels) const {
-    const int entries = problem.key_batch, heads = problem.key_heads;
-    const Pages& pages = problem.pages;
-    if (!page_table_) return array(buffer, {entries, problem.keys, heads, channels});
-    return entries == 1 && buffer.rank() == 4
-               ? array(buffer, {pages.count, pages.size, heads, channels})
-               : buffer.data(type_, {entries, pages.count, pages.size, heads, channels});
   }
 
   void read_attributes() {
@@ -278,6 +285,11 @@ class Decoder : public Reader {
   }
 
   void check_combination() const {
+    if (is_ragged()) {
+      if (problem.query_lengths || !problem.key_lengths)
+        reject("a ragged batch has key lengths, and no query lengths");
+      return;
+    }
     if (!problem.query_offsets != !problem.key_offsets ||
         !problem.query_segments != !problem.key_segments ||
         !problem.dropout.query_words != !problem.dropout.key_words) {
@@ -290,12 +302,12 @@ class Decoder : public Reader {
   }
 
   template <class T>
-  const T* optional(OptionalOperand which, DataType type, Shape shape) {
+  const T* optional(OptionalOperand which, DataType type, const Shape& shape) {
     const auto buffer = if_given(which);
     return buffer ? buffer->data<T>(type, shape) : nullptr;
   }
 
-  const int32_t* integers(OptionalOperand which, Shape shape) {
+  const int32_t* integers(OptionalOperand which, const Shape& shape) {
     return optional<int32_t>(which, DataType::S32, shape);
   }
 
@@ -307,7 +319,7 @@ class Decoder : public Reader {
 }  // namespace
 
 Decoded<ForwardBuffers> decode_forward(const Call& raw) {
-  Decoder call(raw, kForwardOperands, /*takes_pages=*/true);
+  Decoder call(raw, kForwardOperands, /*takes_caches=*/true);
   const Problem& problem = call.problem;
   return call.with(ForwardBuffers{
       .query = call.query,
@@ -319,7 +331,7 @@ Decoded<ForwardBuffers> decode_forward(const Call& raw) {
 }
 
 Decoded<BackwardBuffers> decode_backward(const Call& raw) {
-  Decoder call(raw, kBackwardOperands, /*takes_pages=*/false);
+  Decoder call(raw, kBackwardOperands, /*takes_caches=*/false);
   const Problem& problem = call.problem;
   BackwardBuffers buffers{};
   buffers.query = call.query;
@@ -346,10 +358,13 @@ Decoded<BackwardBuffers> decode_backward(const Call& raw) {
 }
 
 void require_aligned_heads(const Problem& problem) {
-  for (const int size : {problem.head_size, problem.value_head_size}) {
-    if (size % kGpuHeadSizeMultiple == 0) continue;
-    reject("on a GPU, head sizes must be multiples of 8, not " + std::to_string(size));
-  }
+  const auto require = [](int size, int multiple) {
+    if (size % multiple == 0) return;
+    reject("on a GPU, head sizes must be multiples of " + std::to_string(multiple) + ", not " +
+           std::to_string(size));
+  };
+  require(problem.head_size, problem.key_quantisation.head_size_multiple());
+  require(problem.value_head_size, problem.value_quantisation.head_size_multiple());
 }
 
 AnyBuffer decode_workspace(const Call& call, size_t declared) {

@@ -9,7 +9,10 @@
 // With a bias, `lse_remainder` is the forward's third result and an operand of the backward. GPU
 // targets have a workspace as their last result. Key and value may have a smaller batch than
 // the query and their own gradients; see Problem. With a page table, which only the forward target
-// takes, they are (pages, page size, heads, head size), perhaps with that batch in front.
+// takes, they are (pages, page size, heads, head size), perhaps with that batch in front, and
+// `heads_first` swaps the middle two. With query offsets too, the table, the key lengths and the
+// draft mask have an axis for the sequences after the batch. The forward target also takes keys and
+// values of E4M3, s8 or u8 (pairs of E2M1), whose scales have their rank; see cache_reader.h.
 //
 // The attributes are those of core/options.h, and these, of which only the first is required:
 //
@@ -60,6 +63,9 @@ inline constexpr OptionalPart kOptionalOperands[] = {
     {"page_table", kPages},
     {"gains", kNoFeature},
     {"query_gradient_scales", kNoFeature},
+    {"key_scales", kQuantisedCache},
+    {"value_scales", kQuantisedCache},
+    {"draft_mask", kDraftMask},
 };
 
 // Likewise for the backward target's `optional_results`. With `row_sums` come `centres`,
@@ -90,7 +96,6 @@ Decoded<ForwardBuffers> decode_forward(const Call& call);
 Decoded<BackwardBuffers> decode_backward(const Call& call);
 
 // A GPU kernel needs every head to start on 16 bytes, so Python pads the head sizes.
-inline constexpr int kGpuHeadSizeMultiple = 8;
 void require_aligned_heads(const Problem& problem);
 
 // The result that follows the first `declared` ones.

@@ -2,8 +2,10 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/append.h"
 #include "cpu/dispatch.h"
 #include "cpu/plan.h"
+#include "ffi/append_call.h"
 #include "ffi/call.h"
 #include "ffi/module.h"
 
@@ -22,6 +24,12 @@ xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets re
   });
 }
 
+xla_ffi::Error handle_append(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets results,
+                             xla_ffi::Dictionary attributes) {
+  return report_errors([&] { cpu::append(decode_append({operands, results, attributes}).call); });
+}
+
+XLA_FFI_DEFINE_HANDLER(kAppend, handle_append, bind_call());
 XLA_FFI_DEFINE_HANDLER(kForward, (handle<decode_forward, cpu::forward>),
                        bind_call().Ctx<xla_ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kBackward, (handle<decode_backward, cpu::backward>),
@@ -32,8 +40,9 @@ XLA_FFI_DEFINE_HANDLER(kBackward, (handle<decode_backward, cpu::backward>),
 
 NB_MODULE(_cpu, module) {
   using namespace jax_attn;
-  ffi::describe_module(
-      module, {{ffi::kForwardTarget, ffi::kForward}, {ffi::kBackwardTarget, ffi::kBackward}});
+  ffi::describe_module(module, {{ffi::kForwardTarget, ffi::kForward},
+                                {ffi::kBackwardTarget, ffi::kBackward},
+                                {ffi::kAppendTarget, ffi::kAppend}});
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("use_instruction_set", cpu::use_instruction_set);
 }

@@ -3,6 +3,7 @@
 
 #include "cuda/host/plan.h"
 #include "cuda/host/runtime.h"
+#include "ffi/append_call.h"
 #include "ffi/call.h"
 #include "ffi/swiglu_call.h"
 
@@ -20,6 +21,13 @@ void cuda_attention(const Call& call, cuda::StreamHandle stream, int ordinal) {
   cuda::DeviceStream target(stream, ordinal);
   cuda::run(decoded.problem, decoded.buffers,
             {target.device(), decoded.family, &target, workspace_of(call, decoded.results)})
+      .require_kernel();
+}
+
+inline void cuda_append(const Call& call, cuda::StreamHandle stream, int ordinal) {
+  const DecodedAppend decoded = decode_append(call);
+  cuda::DeviceStream target(stream, ordinal);
+  cuda::run(decoded.call, {target.device(), decoded.family, &target, {nullptr, 0}})
       .require_kernel();
 }
 

@@ -9,10 +9,15 @@ namespace {
 // Any other dtype is one that the decoder rejects by the array's name.
 XLA_FFI_DataType data_type(const std::string& name) {
   static const std::map<std::string, XLA_FFI_DataType> kTypes{
-      {"bool", XLA_FFI_DataType_PRED},   {"uint8", XLA_FFI_DataType_U8},
-      {"int32", XLA_FFI_DataType_S32},   {"uint32", XLA_FFI_DataType_U32},
-      {"float16", XLA_FFI_DataType_F16}, {"bfloat16", XLA_FFI_DataType_BF16},
-      {"float32", XLA_FFI_DataType_F32}};
+      {"bool", XLA_FFI_DataType_PRED},
+      {"uint8", XLA_FFI_DataType_U8},
+      {"int32", XLA_FFI_DataType_S32},
+      {"uint32", XLA_FFI_DataType_U32},
+      {"float16", XLA_FFI_DataType_F16},
+      {"bfloat16", XLA_FFI_DataType_BF16},
+      {"float32", XLA_FFI_DataType_F32},
+      {"int8", XLA_FFI_DataType_S8},
+      {"float8_e4m3fn", XLA_FFI_DataType_F8E4M3FN}};
   return kTypes.contains(name) ? kTypes.at(name) : XLA_FFI_DataType_INVALID;
 }
 

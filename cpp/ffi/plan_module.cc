@@ -9,6 +9,7 @@
 #include "core/decoding.h"
 #include "cpu/plan.h"
 #include "cuda/host/plan.h"
+#include "ffi/append_call.h"
 #include "ffi/described_call.h"
 #include "ffi/rocm_handler.h"
 #include "ffi/swiglu_call.h"
@@ -59,6 +60,7 @@ Plan plan_attention(const std::string& operation, const DescribedCall& call, Pla
 
 struct CpuDevice {
   ListedPlan plan(const std::string& operation, const DescribedCall& call) const {
+    if (operation == "append") return decode_append(call.call()), ListedPlan{{"cpu"}};
     return {
         plan_attention(operation, call, [](const auto& own) { return cpu::plan(own.problem); })};
   }
@@ -84,8 +86,12 @@ struct CudaDevice {
     const auto attention = [&](const auto& own) {
       return cuda::run(own.problem, own.buffers, context(own.family));
     };
-    ListedPlan listed{operation == "adaln_swiglu" ? swiglu(decode_swiglu(call.call()))
-                                                  : plan_attention(operation, call, attention)};
+    const auto append = [&](const DecodedAppend& own) {
+      return cuda::run(own.call, context(own.family));
+    };
+    ListedPlan listed{operation == "append"         ? append(decode_append(call.call()))
+                      : operation == "adaln_swiglu" ? swiglu(decode_swiglu(call.call()))
+                                                    : plan_attention(operation, call, attention)};
     for (const std::type_info* kernel : stream.launches)
       listed.launches.push_back(cuda::kernel_name(*kernel));
     return listed;
@@ -123,7 +129,14 @@ void define(nb::module_& module) {
   module.attr("optional_operands") = names_in(kOptionalOperands, &OptionalPart::name);
   module.attr("optional_results") = names_in(kOptionalResults, &OptionalPart::name);
   module.attr("cuda_families") = names_in(cuda::kFamilies, [](int family) { return family; });
-  module.attr("gpu_head_size_multiple") = kGpuHeadSizeMultiple;
+  nb::dict multiples;
+  for (const auto& [name, format] : {std::pair{"", CacheFormat::kUnquantised},
+                                     {"fp8", CacheFormat::kFloat8},
+                                     {"int8", CacheFormat::kInt8},
+                                     {"nvfp4", CacheFormat::kNvFloat4}}) {
+    multiples[name] = Quantisation{format}.head_size_multiple();
+  }
+  module.attr("gpu_head_size_multiples") = multiples;
   module.attr("max_decoding_queries") = kMaxDecodingQueries;
 
   nb::class_<DescribedCall>(module, "Call").def("__init__", describe);

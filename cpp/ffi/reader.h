@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ffi/call.h"
 
@@ -33,6 +34,10 @@ class NamedBuffer {
 
   size_t rank() const { return buffer_.dimensions().size(); }
 
+  std::vector<int64_t> shape() const {
+    return {buffer_.dimensions().begin(), buffer_.dimensions().end()};
+  }
+
   ElementType element_type() const {
     if (type() == DataType::F32) return ElementType::kFloat32;
     if (type() == DataType::BF16) return ElementType::kBFloat16;
@@ -59,7 +64,7 @@ class NamedBuffer {
   }
 
   template <class T = void>
-  T* data(DataType expected_type, std::initializer_list<int64_t> shape) const {
+  T* data(DataType expected_type, const std::vector<int64_t>& shape) const {
     T* const first = data<T>(expected_type);
     const auto all = buffer_.dimensions();
     if (!std::equal(all.begin(), all.end(), shape.begin(), shape.end())) {

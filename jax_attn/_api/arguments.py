@@ -3,18 +3,20 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._backends import KERNEL_DTYPES, fall_back, on_gpu
 from jax_attn._spec import dropout
 from jax_attn._spec.band import as_operand, band
 from jax_attn._spec.conversions import as_array, as_ids, as_int32, static_flag
 from jax_attn._spec.keywords import defaults_of
-from jax_attn._spec.operands import Arrays, wide_dtype
-from jax_attn._spec.options import Keywords, Options
+from jax_attn._spec.operands import Arrays, Shape, wide_dtype
+from jax_attn._spec.options import Implementation, Keywords, Options
 
 _DEFAULTS = defaults_of(Keywords)
 _LENGTHS = {"query_lengths": "query_seq_lengths", "key_lengths": "key_value_seq_lengths"}
@@ -26,19 +28,25 @@ def normalise(
     value: Any,
     bias: Any = None,
     mask: Any = None,
-    *,
-    keys_are_pool: bool = False,
     **given: Any,
 ) -> tuple[Arrays, Options]:
-    """Returns the operands that are present, all at full rank, and the static options.
+    """Returns the operands that are present, all at full rank, and the static options."""
+    query, key, value = checked_query(query), rank4(key, "key"), rank4(value, "value")
+    for name, array in (("key", key), ("value", value)):
+        if array.dtype != query.dtype:
+            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
+    check_shapes(query.shape, key.shape, value.shape)
+    operands, options = of_keywords(query, *key.shape[1:3], bias, mask, given)
+    return {"query": query, "key": key, "value": value} | operands, options
 
-    A pool has one entry, which serves the whole batch.
-    """
-    keywords = _DEFAULTS | given
-    operands = _queries_keys_values(query, key, value, keys_are_pool)
-    options = Options.of(keywords, operands["query"].dtype)
-    batch, queries, heads, head_size = operands["query"].shape
-    _, keys, key_heads, _ = operands["key"].shape
+
+def of_keywords(
+    query: Array, keys: Any, key_heads: int, bias: Any, mask: Any, given: Mapping[str, Any]
+) -> tuple[Arrays, Options]:
+    """All but the queries, keys and values themselves."""
+    keywords = {**_DEFAULTS, **given}
+    operands, options = {}, Options.of(keywords, query.dtype)
+    batch, queries, heads, head_size = query.shape
     logits_shape = (batch, heads, queries, keys)
 
     if bias is not None:
@@ -77,7 +85,7 @@ def normalise(
     return operands, dataclasses.replace(options, **static)
 
 
-def _rank4(value: Any, name: str) -> Array:
+def rank4(value: Any, name: str) -> Array:
     array = as_array(value, name)
     if array.ndim > 4:
         raise ValueError(
@@ -88,36 +96,49 @@ def _rank4(value: Any, name: str) -> Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
-def _queries_keys_values(query: Any, key: Any, value: Any, keys_are_pool: bool) -> Arrays:
-    query, key, value = _rank4(query, "query"), _rank4(key, "key"), _rank4(value, "value")
-    if not jnp.issubdtype(query.dtype, jnp.floating):
-        raise TypeError(f"query must have a floating-point dtype, got {query.dtype}")
-    for name, array in (("key", key), ("value", value)):
-        if array.dtype != query.dtype:
-            raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
+def checked_query(query: Any) -> Array:
+    array = rank4(query, "query")
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"query must have a floating-point dtype, got {array.dtype}")
+    return array
 
-    batch, _, heads, head_size = query.shape
-    if keys_are_pool and key.shape[3] != head_size:
-        raise ValueError(f"key_pages must have query's head size, {head_size}, got {key.shape[3]}")
-    if not keys_are_pool and (key.shape[0], key.shape[3]) != (batch, head_size):
+
+def check_shapes(query: Shape, key: Shape, value: Shape) -> None:
+    batch, _, heads, head_size = query
+    if (key[0], key[3]) != (batch, head_size):
         raise ValueError(
-            f"key must have shape ({batch}, S, K, {head_size}) to match query {query.shape}, "
-            f"got {key.shape}"
+            f"key must have shape ({batch}, S, K, {head_size}) to match query {query}, got {key}"
         )
-    if value.shape[:3] != key.shape[:3]:
-        raise ValueError(
-            f"value must have key's batch, length and heads, {key.shape[:3]}, got {value.shape}"
-        )
-    if key.shape[2] == 0 or heads % key.shape[2] != 0:
+    if value[:3] != key[:3]:
+        raise ValueError(f"value must have key's batch, length and heads, {key[:3]}, got {value}")
+    check_groups(heads, key[2])
+
+
+def check_groups(heads: int, key_heads: int) -> None:
+    if key_heads == 0 or heads % key_heads != 0:
         raise ValueError(
             f"the number of query heads must be a multiple of the number of key heads, "
-            f"got {heads} in query and {key.shape[2]} in key"
+            f"got {heads} in query and {key_heads} in key"
         )
-    return {"query": query, "key": key, "value": value}
+
+
+def of_rank(value: Any, name: str, *axes: str) -> Array:
+    array = as_array(value, name)
+    if array.ndim != len(axes):
+        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {array.shape}")
+    return array
+
+
+def offsets(value: Any, name: str, tokens: int) -> Array:
+    """Within the tokens, and none below an earlier one."""
+    array = as_int32(value, name)
+    if array.ndim != 1 or array.shape == (0,):
+        raise ValueError(f"{name} must have shape (sequences + 1,), got {array.shape}")
+    return jax.lax.cummax(jnp.clip(array, 0, tokens))
 
 
 def _like_logits(value: Any, name: str, shape: tuple[int, ...]) -> Array:
-    array = _rank4(value, name)
+    array = rank4(value, name)
     if any(size not in (1, full) for size, full in zip(array.shape, shape, strict=True)):
         raise ValueError(
             f"{name} must broadcast to (batch, heads, queries, keys) = {shape}, "
@@ -172,3 +193,17 @@ def _scales(scale: Any, logits_shape: tuple[int, ...], key_heads: int) -> Arrays
         group = jnp.ones((1, 1, heads // key_heads, 1, 1), scales.dtype)
         scales = jax.lax.collapse(scales[:, :, None] * group, 1, 3)
     return {"score_scales": scales}
+
+
+def for_primitives(operands: Arrays, options: Options, implementation: Implementation) -> Options:
+    """Settles while tracing what takes plain JAX on every platform."""
+    if implementation == "xla":
+        return dataclasses.replace(options, in_plain_jax=True)
+    if (dtype := operands["query"].dtype) not in KERNEL_DTYPES:
+        reason = f"no kernel takes {dtype}"
+    elif "score_scales" in operands:
+        reason = "no kernel takes a scale that varies within a sequence"
+    else:
+        return options
+    fall_back(reason, required=options.requires_kernel, warn=on_gpu())
+    return dataclasses.replace(options, in_plain_jax=True)

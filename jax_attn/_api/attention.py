@@ -1,6 +1,5 @@
 """The public attention functions."""
 
-import dataclasses
 from typing import Literal, Unpack, overload
 
 import jax
@@ -8,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments
-from jax_attn._backends import KERNEL_DTYPES, fall_back, on_gpu
+from jax_attn._api import arguments, cached
+from jax_attn._api.caches import CacheLike, is_quantised
 from jax_attn._primitives import forward, prepare, quantize
 from jax_attn._sharding import explicit
 from jax_attn._spec import reference
@@ -23,8 +22,8 @@ from jax_attn._spec.options import Implementation, Keywords, Options
 @overload
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -36,8 +35,8 @@ def dot_product_attention(
 @overload
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -50,8 +49,8 @@ def dot_product_attention(
 @with_keywords
 def dot_product_attention(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     *,
@@ -67,7 +66,7 @@ def dot_product_attention(
     Args:
       query: (B, T, N, H). Missing leading axes count as 1.
       key: (B, S, K, H), where K divides N.
-      value: (B, S, K, Hv).
+      value: (B, S, K, Hv). For inference, either may be a `QuantizedArray`.
       bias: added to the logits; broadcasts to (B, N, T, S).
       mask: boolean, true where a query attends; broadcasts to (B, N, T, S).
       scale: multiplies the scores; 1 / sqrt(H) by default. May be traced and differentiated.
@@ -115,8 +114,8 @@ def dot_product_attention(
 @with_keywords
 def attention_with_lse(
     query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
     bias: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     **keywords: Unpack[Keywords],
@@ -127,15 +126,11 @@ def attention_with_lse(
       The output, (B, T, N, Hv), and the natural log-sum-exp of each row's logits, (B, T, N), in
       float32 (float64 for such inputs). It is -inf for a row that sees no key.
     """
-    operands, options = arguments.normalise(
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        **keywords,
-    )
-    out, lse = attend(operands, options, keywords.get("implementation"))
+    if is_quantised(key, query) or is_quantised(value, query):
+        out, lse = cached.attend_to_contiguous(query, key, value, bias, mask, keywords, attend)
+    else:
+        operands, options = arguments.normalise(query, key, value, bias, mask, **keywords)
+        out, lse = attend(operands, options, keywords.get("implementation"))
     added_axes = tuple(range(4 - max(jnp.asarray(query).ndim, 1)))
     return out.squeeze(added_axes), lse.swapaxes(1, 2).squeeze(added_axes)
 
@@ -155,7 +150,7 @@ def attend(
             {name: result_type(name, operands) for name in RESULTS},
         )
     else:
-        options = for_primitives(operands, options, implementation)
+        options = arguments.for_primitives(operands, options, implementation)
         results = forward(prepare(operands), options)
     query = operands["query"]
     out = explicit.placed_like(results["out"], query, (0, 1, 2, None))
@@ -163,19 +158,4 @@ def attend(
 
 
 def is_empty(operands: Arrays) -> bool:
-    needed = operands.keys() & {"query", "value", "page_table"}
-    return any(0 in operands[name].shape for name in needed)
-
-
-def for_primitives(operands: Arrays, options: Options, implementation: Implementation) -> Options:
-    """Settles while tracing what takes plain JAX on every platform."""
-    if implementation == "xla":
-        return dataclasses.replace(options, in_plain_jax=True)
-    if (dtype := operands["query"].dtype) not in KERNEL_DTYPES:
-        reason = f"no kernel takes {dtype}"
-    elif "score_scales" in operands:
-        reason = "no kernel takes a scale that varies within a sequence"
-    else:
-        return options
-    fall_back(reason, required=options.requires_kernel, warn=on_gpu())
-    return dataclasses.replace(options, in_plain_jax=True)
+    return 0 in (*operands["query"].shape, *operands["value"].shape)

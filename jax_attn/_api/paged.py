@@ -1,31 +1,28 @@
 """Attention to a cache that is kept in pages."""
 
-import dataclasses
-import functools
-from typing import Any, Literal, NoReturn, Unpack, overload
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack, overload
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments
-from jax_attn._api.attention import attend
-from jax_attn._spec.conversions import as_array, as_int32, static_flag
+from jax_attn._api import arguments, cached
+from jax_attn._api.caches import CacheLike, Pool
+from jax_attn._spec.conversions import as_array, static_flag
 from jax_attn._spec.debugging import expecting_infinities
-from jax_attn._spec.keywords import with_keywords
+from jax_attn._spec.keywords import defaults_of, with_keywords
 from jax_attn._spec.operands import Arrays
-from jax_attn._spec.options import Implementation, Options, PagedKeywords
+from jax_attn._spec.options import PagedKeywords, RaggedKeywords
 
-_PAGE_SIZE_MULTIPLE = 16
-_MOST_TOKENS = 2**30 - 1024  # kMaxPosition
+_DEFAULTS = defaults_of(RaggedKeywords)
 
 
 @overload
 def paged_attention(
     query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
@@ -37,8 +34,8 @@ def paged_attention(
 @overload
 def paged_attention(
     query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
@@ -51,15 +48,15 @@ def paged_attention(
 @with_keywords
 def paged_attention(
     query: ArrayLike,
-    key_pages: ArrayLike,
-    value_pages: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
     page_table: ArrayLike,
     lengths: ArrayLike,
     *,
     return_lse: bool = False,
     **keywords: Unpack[PagedKeywords],
 ) -> Array | tuple[Array, Array]:
-    """Causal attention of each sequence's last tokens to its pages of a cache, for inference.
+    """Attention of each sequence's last tokens to its pages of a cache, for inference.
 
     The queries' own keys and values must already be in the cache. Only keys that some query sees
     are read, so other table entries may hold anything, and other slots NaN. The other options are
@@ -67,96 +64,172 @@ def paged_attention(
 
     Args:
       query: (B, T, N, H).
-      key_pages: (P, page size, K, H). The page size is a multiple of 16.
-      value_pages: (P, page size, K, Hv).
+      key_pages: (P, page size, K, H), or a `QuantizedArray` that stands for such an array.
+      value_pages: (P, page size, K, Hv), likewise.
       page_table: (B, pages of a sequence) integers. Token j of sequence b lies in the page
         `page_table[b, j // page size]`. An id out of range acts as the nearest that exists.
       lengths: (B,) integers, the tokens of each sequence, its queries included.
       query_seq_lengths: (B,) integers. Only so many of a sequence's queries, the first, are its
         last tokens. The others give zeros.
+      is_causal: if false, every query sees its whole sequence.
+      draft_mask: (B, D, D) booleans, which of a sequence's new tokens see which, in the place of
+        causality. All see what came before. A sequence with more than D new tokens is causal.
+      cache_layout: `"heads_first"` is for pages of (P, K, page size, H).
+      reproducible: a token's bits depend on its query and its keys alone: not on the batch, the
+        pages, or whether it comes in a prompt, a chunk or a decoding step.
       return_lse: also return the log-sum-exp, (B, T, N), in float32.
 
     Returns:
       The output, (B, T, N, Hv), and the log-sum-exp if it was asked for.
     """
-    query = _of_rank(as_array(query, "query"), "query", "batch", "queries", "heads", "head size")
-    keys, values, page_size = _pools(key_pages, value_pages)
+    query = arguments.of_rank(query, "query", "batch", "queries", "heads", "head size")
     batch, queries = query.shape[:2]
-    table = _table(page_table, batch, page_size, keys.shape[1])
-    capacity = table.shape[1] * page_size
-    key_lengths = jnp.clip(arguments.lengths(lengths, "lengths", batch), 0, capacity)
+    call = _PagedCall(query, key_pages, value_pages, page_table, lengths, batch, keywords)
     live_queries: Any = queries
     if (query_seq_lengths := keywords.get("query_seq_lengths")) is not None:
         given = arguments.lengths(query_seq_lengths, "query_seq_lengths", batch)
         live_queries = jnp.clip(given, 0, queries)
-
-    operands, options = arguments.normalise(
-        query,
-        keys,
-        values,
-        is_causal=True,
-        key_value_seq_lengths=key_lengths,
-        query_offset=key_lengths - live_queries,
-        keys_are_pool=True,
-        **keywords,
-    )
-    if "score_scales" in operands:
-        raise ValueError("scale must be one number, or one for each entry of the batch, with pages")
-    options = dataclasses.replace(options, page_size=page_size)
-    out, lse = _attend(operands | {"page_table": table}, options, keywords.get("implementation"))
+    offsets = jnp.clip(call.of_sequences["cache_lengths"], 0, call.capacity) - live_queries
+    out, lse = call.attend("paged_attention", 1, {}, query_offset=offsets)
     return (out, lse.swapaxes(1, 2)) if static_flag(return_lse, "return_lse") else out
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _attend(
-    operands: Arrays, options: Options, implementation: Implementation
-) -> tuple[Array, Array]:
-    return attend(operands, options, implementation)
+@overload
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[RaggedKeywords],
+) -> Array: ...
 
 
-@_attend.defjvp
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise TypeError(
-        "paged_attention cannot be differentiated; train with dot_product_attention or "
-        "varlen_attention, or put its arguments through jax.lax.stop_gradient"
-    )
+@overload
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[RaggedKeywords],
+) -> tuple[Array, Array]: ...
 
 
-def _of_rank(array: Array, name: str, *axes: str) -> Array:
-    if array.ndim != len(axes):
-        raise ValueError(f"{name} must have shape ({', '.join(axes)}), got {array.shape}")
-    return array
+@expecting_infinities()
+@with_keywords
+def ragged_paged_attention(
+    query: ArrayLike,
+    key_pages: CacheLike,
+    value_pages: CacheLike,
+    page_table: ArrayLike,
+    lengths: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    *,
+    return_lse: bool = False,
+    **keywords: Unpack[RaggedKeywords],
+) -> Array | tuple[Array, Array]:
+    """`paged_attention` for a flat batch, in which each sequence has any number of new tokens.
+
+    One compiled program serves any mix of prompts, chunks and decoding steps, in a time that
+    follows the live tokens. Tokens outside all sequences give zeros. The other arguments are those
+    of `paged_attention`.
+
+    Args:
+      query: (tokens, N, H).
+      cu_seqlens_q: (B + 1,) integers. The new tokens of sequence b, which may be none, are
+        `query[cu_seqlens_q[b]:cu_seqlens_q[b + 1]]`. An offset below an earlier one acts as that.
+      return_lse: also return the log-sum-exp, (tokens, N), in float32.
+
+    Returns:
+      The output, (tokens, N, Hv), and the log-sum-exp if it was asked for.
+    """
+    query = arguments.of_rank(query, "query", "tokens", "heads", "head size")
+    offsets = arguments.offsets(cu_seqlens_q, "cu_seqlens_q", query.shape[0])
+    sequences = offsets.shape[0] - 1
+    call = _PagedCall(query, key_pages, value_pages, page_table, lengths, sequences, keywords)
+    out, lse = call.attend("ragged_paged_attention", 0, {"query_offsets": offsets[None]})
+    return (out[0], lse[0].T) if static_flag(return_lse, "return_lse") else out[0]
 
 
-def _pools(key_pages: ArrayLike, value_pages: ArrayLike) -> tuple[Array, Array, int]:
-    """As keys and values of one long sequence, which the whole batch shares."""
-    keys, values = (
-        _of_rank(as_array(x, name), name, "pages", "page size", "key heads", "head size")
-        for name, x in (("key_pages", key_pages), ("value_pages", value_pages))
-    )
-    if values.shape[:3] != keys.shape[:3]:
-        raise ValueError(
-            f"value_pages must begin with the axes of key_pages, {keys.shape[:3]}, "
-            f"got {values.shape}"
+class _PagedCall:
+    """The checked arguments that both functions have."""
+
+    def __init__(
+        self,
+        query: Array,
+        key_pages: Any,
+        value_pages: Any,
+        page_table: Any,
+        lengths: Any,
+        sequences: int,
+        keywords: Mapping[str, Any],
+    ) -> None:
+        self._keywords = {**_DEFAULTS, **keywords}
+        self._query = arguments.checked_query(query)
+        self._keys = Pool.of(key_pages, "key_pages", self._keywords["cache_layout"])
+        self._values = Pool.of(value_pages, "value_pages", self._keywords["cache_layout"])
+        self._check_pools()
+        table = self._keys.checked_table(page_table, sequences)
+        self.capacity = table.shape[1] * self._keys.page_size
+        self.of_sequences = {
+            "page_tables": table,
+            "cache_lengths": arguments.lengths(lengths, "lengths", sequences),
+        }
+        if (draft_mask := self._keywords["draft_mask"]) is not None:
+            self.of_sequences["draft_masks"] = _checked_draft(draft_mask, sequences)
+            static_flag(self._keywords["is_causal"], "is_causal")
+            self._keywords["is_causal"] = False
+
+    def _check_pools(self) -> None:
+        keys, values = self._keys.stored, self._values.stored
+        if values.shape[:3] != keys.shape[:3]:
+            raise ValueError(
+                f"value_pages must begin with the axes of key_pages, {keys.shape[:3]}, "
+                f"got {values.shape}"
+            )
+        keys.check_dtype("key_pages", self._query)
+        values.check_dtype("value_pages", self._query)
+        *_, heads, head_size = self._query.shape
+        if self._keys.head_size != head_size:
+            raise ValueError(
+                f"key_pages must have query's head size, {head_size}, got {self._keys.head_size}"
+            )
+        arguments.check_groups(heads, self._keys.heads)
+
+    def attend(self, name: str, new_axis: int, more: Arrays, **band: Any) -> tuple[Array, Array]:
+        """The primitive has entries, with sequences in each. `new_axis` is the one that is 1."""
+        keywords = self._keywords | band
+        operands, options = arguments.of_keywords(
+            self._query, self.capacity, self._keys.heads, None, None, keywords
         )
-    page_size = keys.shape[1]
-    if not isinstance(page_size, int) or page_size == 0 or page_size % _PAGE_SIZE_MULTIPLE != 0:
-        raise ValueError(
-            f"the page size, axis 1 of key_pages, must be a positive multiple of "
-            f"{_PAGE_SIZE_MULTIPLE}, got {page_size}"
+        if "score_scales" in operands:
+            raise ValueError(
+                "scale must be one number, or one for each entry of a padded batch, with pages"
+            )
+        operands |= {key: jnp.expand_dims(x, new_axis) for key, x in self.of_sequences.items()}
+        return cached.attend(
+            operands | more | {"query": self._query},
+            (self._keys.stored, self._values.stored),
+            options,
+            keywords["implementation"],
+            name=name,
+            heads_first=self._keys.heads_first,
         )
-    _check_tokens(keys.shape[0] * page_size, "key_pages")
-    return jax.lax.collapse(keys, 0, 2)[None], jax.lax.collapse(values, 0, 2)[None], page_size
 
 
-def _table(page_table: ArrayLike, batch: int, page_size: int, pool_tokens: int) -> Array:
-    table = as_int32(page_table, "page_table")
-    if table.ndim != 2 or table.shape[0] != batch:
-        raise ValueError(f"page_table must have shape ({batch}, pages), got {table.shape}")
-    _check_tokens(table.shape[1] * page_size, "a row of page_table")
-    return table[:, :0] if pool_tokens == 0 else table
-
-
-def _check_tokens(tokens: Any, name: str) -> None:
-    if isinstance(tokens, int) and tokens > _MOST_TOKENS:
-        raise ValueError(f"{name} may hold {_MOST_TOKENS} tokens, got {tokens}")
+def _checked_draft(draft_mask: Any, sequences: int) -> Array:
+    mask = as_array(draft_mask, "draft_mask")
+    if mask.dtype != jnp.bool_:
+        raise TypeError(f"draft_mask must be boolean, got {mask.dtype}")
+    if mask.ndim != 3 or mask.shape != (sequences, *[mask.shape[1]] * 2) or mask.shape[1] == 0:
+        raise ValueError(
+            f"draft_mask must have shape ({sequences}, D, D) with D from 1, got {mask.shape}"
+        )
+    return mask

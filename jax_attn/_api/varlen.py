@@ -2,17 +2,17 @@
 
 from typing import Literal, Unpack, overload
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments
 from jax_attn._api.attention import attend
-from jax_attn._spec.conversions import as_array, as_int32, static_flag
+from jax_attn._spec.conversions import static_flag
 from jax_attn._spec.debugging import expecting_infinities
 from jax_attn._spec.keywords import with_keywords
 from jax_attn._spec.options import VarlenKeywords
+
+_AXES = ("tokens", "heads", "head size")
 
 
 @overload
@@ -72,14 +72,14 @@ def varlen_attention(
       The output, (T, N, Hv), and the log-sum-exp if it was asked for.
     """
     operands, options = arguments.normalise(
-        _tokens(query, "query"),
-        _tokens(key, "key"),
-        _tokens(value, "value"),
+        arguments.of_rank(query, "query", *_AXES),
+        arguments.of_rank(key, "key", *_AXES),
+        arguments.of_rank(value, "value", *_AXES),
         **keywords,
     )
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-    query_offsets = _offsets(cu_seqlens_q, "cu_seqlens_q", operands["query"].shape[1])
-    key_offsets = _offsets(cu_seqlens_k, "cu_seqlens_k", operands["key"].shape[1])
+    query_offsets = arguments.offsets(cu_seqlens_q, "cu_seqlens_q", operands["query"].shape[1])
+    key_offsets = arguments.offsets(cu_seqlens_k, "cu_seqlens_k", operands["key"].shape[1])
     if key_offsets.shape != query_offsets.shape:
         raise ValueError(
             f"cu_seqlens_k must have the shape of cu_seqlens_q, {query_offsets.shape}, "
@@ -89,17 +89,3 @@ def varlen_attention(
 
     out, lse = attend(operands, options, keywords.get("implementation"))
     return (out[0], lse[0].T) if static_flag(return_lse, "return_lse") else out[0]
-
-
-def _tokens(value: ArrayLike, name: str) -> Array:
-    array = as_array(value, name)
-    if array.ndim != 3:
-        raise ValueError(f"{name} must have shape (tokens, heads, head size), got {array.shape}")
-    return array
-
-
-def _offsets(value: ArrayLike, name: str, tokens: int) -> Array:
-    offsets = as_int32(value, name)
-    if offsets.ndim != 1 or offsets.shape == (0,):
-        raise ValueError(f"{name} must have shape (sequences + 1,), got {offsets.shape}")
-    return jax.lax.cummax(jnp.clip(offsets, 0, tokens))

@@ -35,7 +35,6 @@ def local_platform() -> str:
 
 class Backend(abc.ABC):
     target_prefix = "jax_attn"
-    head_size_multiple: int = native.plan.gpu_head_size_multiple
     parallel_tiles = 64  # that are enough to occupy the device
 
     @abc.abstractmethod
@@ -53,6 +52,10 @@ class Backend(abc.ABC):
     def device_refusal(self) -> str | None:
         """Why no kernel runs on this machine's devices, if none does."""
         return None
+
+    def head_size_multiple(self, cache_format: str = "") -> int:
+        """To which heads are padded."""
+        return native.plan.gpu_head_size_multiples[cache_format]
 
     def attributes(self) -> dict[str, Any]:
         """That every call on this platform has."""
@@ -96,14 +99,15 @@ class Backend(abc.ABC):
         types = list(call.results)
         if (floats := self.workspace_floats(call, workspace_bound)) is not None:
             types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
-        results = jax.ffi.ffi_call(self.target(call.operation), types)(
-            *call.operands, **call.attributes, **self.attributes()
-        )
+        results = jax.ffi.ffi_call(
+            self.target(call.operation), types, input_output_aliases=call.aliases
+        )(*call.operands, **call.attributes, **self.attributes())
         return results[: len(call.results)]
 
 
 class CpuBackend(Backend):
-    head_size_multiple = 1
+    def head_size_multiple(self, cache_format: str = "") -> int:
+        return 1
 
     def describe(self) -> str:
         return f"cpu ({native.cpu.instruction_sets()[0]})"

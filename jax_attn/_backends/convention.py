@@ -24,6 +24,9 @@ class Call(NamedTuple):
     operands: list[Any]  # arrays, or only their types
     results: list[Any]
     attributes: dict[str, Any]
+    aliases: dict[int, int] | None = (
+        None  # the operands that are updated in place, to their results
+    )
 
     def described(self, more_attributes: dict[str, Any]) -> Any:
         """As a device's `plan` takes it."""
@@ -70,7 +73,6 @@ def smallest_like(operation: str, operands: dict[str, Any], options: Options) ->
         "n": 1 if is_symbolic_dim(heads) else heads,
         "h": workspace.head_size_bound(head_size) if is_symbolic_dim(head_size) else head_size,
         "v": workspace.head_size_bound(value_size) if is_symbolic_dim(value_size) else value_size,
-        "s": options.page_size or 1,
         "e": 2,
     }
     dtypes = {"mask": jnp.uint32, "bias": jnp.float32, "lse": jnp.float32}

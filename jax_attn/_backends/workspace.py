@@ -22,11 +22,9 @@ def head_size_bound(size: Any) -> int:
 
 
 def attention_floats(operation: str, operands: dict[str, Any], options: Options) -> Any:
-    """Of operands that have one batch axis, and a cache that is not yet cut into pages."""
+    """Of operands that have one batch axis."""
     batch, queries, heads, head_size = operands["query"].shape
     _, keys, key_heads, value_size = operands["value"].shape
-    if options.page_size:
-        keys = operands["page_table"].shape[1] * options.page_size
     channels = max(head_size_bound(head_size), head_size_bound(value_size))
     sequences = packed_sequences(operands) + 1
 
@@ -40,14 +38,25 @@ def attention_floats(operation: str, operands: dict[str, Any], options: Options)
 
     if options.quantize:
         floats += batch * key_heads * (ceil_div(keys, 128) + sequences) * 72 * channels
-    elif not options.page_size:  # AMD's kernels repack the values
+    else:  # AMD's kernels repack the values
         floats += batch * key_heads * (keys + 3 * sequences) * channels // 2
 
-    # Split-KV: a table of the decoding jobs, and the partial results.
-    jobs = batch * (ceil_div(queries * (heads // key_heads), 16) if options.page_size else heads)
     lists = ceil_div(keys, 16) if operands.keys() & {"mask", "query_segments"} else 0
+    return (
+        floats
+        + batch * heads * lists
+        + split_floats(operands["query"].shape, keys, key_heads, value_size)
+    )
+
+
+def split_floats(
+    query: Shape, keys: Any, key_heads: Any, value_size: Any, sequences: Any = 1
+) -> Any:
+    """For split-KV: the tables of the decoding jobs or of the requests, and the partial results."""
+    batch, queries, heads, _ = query
+    tables = batch * (3 * heads * ceil_div(queries, 16) + 5 * (sequences + 2))
     parts = min_dim(batch * heads * (queries + _MAX_TILE) * (keys // 8 + 8), _MAX_SPLIT_ROWS)
-    return floats + jobs * (3 + lists) + (parts + 128 * key_heads) * (value_size + 2)
+    return _ALIGNMENT + tables + (parts + 128 * key_heads) * (value_size + 2)
 
 
 def _tables(operands: dict[str, Any], held: Any, streamed: Any) -> Any:

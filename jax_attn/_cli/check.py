@@ -49,6 +49,21 @@ _WORKLOADS = (
 _DECODING = (
     Decoding("decoding, mask", 2, 1024, 8, 2, 64, live=(300, 1000), given_as="mask"),
     Decoding("decoding, pages", 3, 1024, 8, 2, 128, queries=5, live=(300, 1000), given_as="pages"),
+    *(
+        Decoding(
+            f"ragged, {format or 'plain'} cache",
+            3,
+            1024,
+            8,
+            2,
+            128,
+            live=(300, 1000),
+            prompts=((70, 600),),
+            given_as="ragged",
+            format=format,
+        )
+        for format in (None, "fp8", "int8", "nvfp4")
+    ),
 )
 # For the families that take only a part of some of the calls above.
 _OF_FEWER_FEATURES = (
@@ -144,7 +159,7 @@ def _training_errors(workload: Workload) -> list[float]:
 
 def _decoding_errors(workload: Decoding) -> list[float]:
     query, cache = workload.draw()
-    attend = jax.jit(functools.partial(decoding.CONTESTANTS[contestants.OURS], workload))
+    attend = jax.jit(functools.partial(decoding.ours, workload))
     return decoding.errors(attend(query, workload.as_given(cache)), workload, query, cache)
 
 

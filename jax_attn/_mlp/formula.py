@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jax_attn._mlp import blocks, float8
+from jax_attn._spec import blocks, float8
 from jax_attn._spec.operands import Arrays, ceil_div, wide_dtype
 
 

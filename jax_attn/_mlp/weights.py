@@ -16,7 +16,7 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from jax_attn._mlp import blocks, float8
+from jax_attn._spec import blocks, float8
 from jax_attn._spec.conversions import as_array, as_floats
 from jax_attn._spec.operands import Arrays, ceil_div
 

@@ -62,7 +62,7 @@ def _choose_kernel(
     def call_with(options: Options) -> convention.Call:
         return convention.smallest_like(operation, avals, options)
 
-    backend = _choose_backend(platform, call_with, dataclasses.replace(options, quantize=None))
+    backend = choose_backend(platform, call_with, dataclasses.replace(options, quantize=None))
     if options.quantize:
         reason = backend.refusal(call_with(options)) if backend else "the call takes plain JAX"
         options = quantize.unless_refused(options, reason)
@@ -71,7 +71,7 @@ def _choose_kernel(
     return lowering.Choice(options, getattr(kernel_call, operation), backend)
 
 
-def _choose_backend(
+def choose_backend(
     platform: str | None, call_with: Callable[[Options], convention.Call], options: Options
 ) -> Backend | None:
     if options.in_plain_jax:

@@ -15,6 +15,7 @@ from jax import Array
 from jax_attn._spec.operands import (
     Arrays,
     Shape,
+    axis_of,
     batch_shape,
     is_per_score,
     primal,
@@ -22,13 +23,12 @@ from jax_attn._spec.operands import (
     with_batch,
 )
 
-_KEYS = ("key", "value")
-
 
 class Folding:
     def __init__(self, operands: Arrays) -> None:
         self._operands = operands
         self._batch = batch_shape("query", operands["query"])
+        self._keys = tuple(name for name in operands if axis_of(name, "k"))
         quadratic = [
             name for name, x in operands.items() if is_per_score(name) and 1 not in x.shape[-2:]
         ]
@@ -41,8 +41,8 @@ class Folding:
 
         # Any other order than the given one costs a transposition of the rest.
         self._order = order_for(*((name,) for name in quadratic))
-        if any(self._is_shared(_KEYS, axis) for axis in self._span(_KEYS)):
-            self._order = order_for(*((name,) for name in quadratic), _KEYS)
+        if any(self._is_shared(self._keys, axis) for axis in self._span(self._keys)):
+            self._order = order_for(*((name,) for name in quadratic), self._keys)
 
     @property
     def key_sharers(self) -> int:
@@ -78,13 +78,13 @@ class Folding:
 
     def _key_axes(self) -> list[int]:
         """A kernel is told the number of sharers while tracing, so it cannot be symbolic."""
-        span = self._span(_KEYS)
+        span = self._span(self._keys)
         is_known = isinstance(self._entries_after(span), int)
         return span if is_known else self._order[self._order.index(span[0]) :]
 
     def _held_batch(self, name: str) -> Shape:
         """The batch axes of an operand as a kernel gets it."""
-        if name in _KEYS:
+        if name in self._keys:
             whole = self._key_axes()
         elif is_per_score(name):
             span = self._span((name,))

@@ -96,8 +96,6 @@ class _Call:
             for name, x in wanted.items()
         }
         bound = functools.partial(workspace.attention_floats, operation, given, options)
-        if size := options.page_size:
-            given = given | {name: _as_pages(given[name], size) for name in ("key", "value")}
         call = convention.attention_call(operation, given, types, options, self.key_sharers)
         results = backend.bind(call, bound)
         return {
@@ -107,7 +105,7 @@ class _Call:
 
     def _padding(self, name: str, array: Any) -> int:
         has_head = primal(name) in _WITH_HEAD_SIZE
-        return -array.shape[-1] % self._backend.head_size_multiple if has_head else 0
+        return -array.shape[-1] % self._backend.head_size_multiple() if has_head else 0
 
 
 def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
@@ -126,13 +124,6 @@ def _ranked_ids(operands: Arrays) -> Arrays:
     ranks = jax.lax.cumsum((ordered != jnp.roll(ordered, 1, axis=1)).astype(jnp.int32), axis=1)
     _, ranks = jax.lax.sort_key_val(places, ranks)
     return {"query_segments": ranks[:, :queries], "key_segments": ranks[:, queries:]}
-
-
-def _as_pages(pools: Array, page_size: int) -> Array:
-    """The caller's own shape, so that the reshapes cancel. XLA would fuse one that is left with the
-    update of the cache, which then could not be in place."""
-    entries, tokens, *head = pools.shape
-    return pools.reshape(*[entries] * (entries != 1), tokens // page_size, page_size, *head)
 
 
 def _as_bits(mask: Array) -> Array:

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jax_attn._api import arguments
-from jax_attn._api.attention import attend, for_primitives
+from jax_attn._api.attention import attend
 from jax_attn._api.merge import merge_wide
 from jax_attn._primitives import prepare
 from jax_attn._ring import passes
@@ -75,7 +75,7 @@ def ring_attention(
     if 0 in (queries, heads, *operands["value"].shape):
         out, _ = attend(operands, options, implementation)
     else:
-        out = _around(operands, ring, for_primitives(operands, options, implementation))
+        out = _around(operands, ring, arguments.for_primitives(operands, options, implementation))
     return out.squeeze(tuple(range(4 - max(jnp.asarray(query).ndim, 1))))
 
 

@@ -17,7 +17,7 @@ from jax_attn._sharding.scheme import MeshAxes, Types
 from jax_attn._sharding.tiles import Tiles
 from jax_attn._spec.operands import Arrays, Shape, axes, axis_of, batch_shape, wide_dtype
 
-_HEADS = -2  # of queries and of keys
+_HEADS = -2  # of queries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,23 +29,23 @@ class HeadPartition:
 
     @classmethod
     def of(
-        cls, mesh: Any, query: Sequence[MeshAxes], key: Sequence[MeshAxes], key_heads: int
+        cls, mesh: Any, query: Sequence[MeshAxes], key: MeshAxes, key_heads: int
     ) -> "HeadPartition":
-        """Follows the query. Key heads that do not divide among its shards stay as they are."""
+        """Follows the query. Key heads that do not divide among its shards stay on `key`."""
         heads = query[_HEADS]
         if key_heads % math.prod(mesh.shape[axis] for axis in heads) == 0:
             return cls(mesh, tuple(query[:-3]), heads, heads)
-        is_prefix = heads[: len(key[_HEADS])] == key[_HEADS]
-        return cls(mesh, tuple(query[:-3]), heads, key[_HEADS] if is_prefix else ())
+        is_prefix = heads[: len(key)] == key
+        return cls(mesh, tuple(query[:-3]), heads, key if is_prefix else ())
 
     def sharding(self, name: str, shape: Shape) -> NamedSharding:
         spec = (placement or None for placement in self._placements(name, shape))
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
-    def without_collectives(self, results: dict[str, Any], key_shape: Shape) -> "HeadPartition":
+    def without_collectives(self, results: dict[str, Any], key_heads: int) -> "HeadPartition":
         """Less the mesh axes over which shards would have to sum, or to know their own place."""
         shared = {axis for name, x in results.items() for axis in self._sharing(name, x.shape)}
-        if key_shape[_HEADS] != 1:
+        if key_heads != 1:
             shared.update(self.heads[len(self.key_heads) :])
 
         def kept(placement: MeshAxes) -> MeshAxes:
@@ -59,13 +59,16 @@ class HeadPartition:
         self, compute: Callable[[Arrays], Arrays], results: dict[str, Any]
     ) -> Callable[[Arrays], Arrays]:
         def run(operands: Arrays) -> Arrays:
-            key_heads = operands["key"].shape[_HEADS]
+            key_heads = _key_heads(operands)
             picks = self._key_heads_in_use(operands["query"].shape[_HEADS], key_heads)
             if picks is None:
                 parts = compute(operands)
             else:
-                picked = _on_key_heads(lambda x: x[..., picks, :], operands)
-                parts = _on_key_heads(lambda x: _put_back(x, picks, key_heads), compute(picked))
+                picked = {name: _picked(name, x, picks) for name, x in operands.items()}
+                parts = {
+                    name: _put_back(x, picks, key_heads) if axis_of(name, "k") else x
+                    for name, x in compute(picked).items()
+                }
             return {name: self._summed(name, parts[name], x.shape) for name, x in results.items()}
 
         return run
@@ -103,22 +106,26 @@ class _ByHeads:
     def from_placements(
         self, mesh: Any, placements: dict[str, list[MeshAxes]], operands: Types
     ) -> HeadPartition:
-        key_heads = operands["key"].shape[_HEADS]
-        return HeadPartition.of(mesh, placements["query"], placements["key"], key_heads)
+        key, axis = _key_of(operands)
+        return HeadPartition.of(
+            mesh, placements["query"], placements[key][axis], _key_heads(operands)
+        )
 
     def from_xla(
         self, devices: Sequence[jax.Device], operands: Types, results: Types, may_sum: bool
     ) -> HeadPartition:
-        query, key, first_result = operands["query"], operands["key"], next(iter(results.values()))
+        query, first_result = operands["query"], next(iter(results.values()))
         heads = query.ndim + _HEADS
         tiles = Tiles.finest((query, first_result), (*range(heads - 1), heads), len(devices))
         mesh = tiles.fitting_mesh(devices)
-        key_placements = Tiles.of(key, len(devices)).only([heads]).placements(mesh)
-        partition = HeadPartition.of(mesh, tiles.placements(mesh), key_placements, key.shape[heads])
-        return partition if may_sum else partition.without_collectives(results, key.shape)
+        name, axis = _key_of(operands)
+        key, key_heads = operands[name], _key_heads(operands)
+        placement = Tiles.of(key, len(devices)).only([key.ndim + axis]).placements(mesh)[axis]
+        partition = HeadPartition.of(mesh, tiles.placements(mesh), placement, key_heads)
+        return partition if may_sum else partition.without_collectives(results, key_heads)
 
     def propagation_rule(self, operands: Types, results: Types, devices: int) -> SdyShardingRule:
-        heads, key_heads = operands["query"].shape[_HEADS], operands["key"].shape[_HEADS]
+        heads, key_heads = operands["query"].shape[_HEADS], _key_heads(operands)
         factor_of: dict[str, Any] = {"n": "heads", "k": "key_heads"}
         sizes: dict[str, Any] = {}
         if heads == key_heads:
@@ -137,8 +144,21 @@ class _ByHeads:
 BY_HEADS = _ByHeads()
 
 
-def _on_key_heads(change: Callable[[Array], Array], arrays: Arrays) -> Arrays:
-    return {name: change(x) if axis_of(name, "k") else x for name, x in arrays.items()}
+def _key_of(operands: Types) -> tuple[str, int]:
+    """The keys' name, and the axis of their heads from the end."""
+    name = "key" if "key" in operands else "key_pools"
+    return name, axes(name).index("k") - len(axes(name))
+
+
+def _key_heads(operands: Types) -> int:
+    name, axis = _key_of(operands)
+    return operands[name].shape[axis]
+
+
+def _picked(name: str, array: Array, picks: Array) -> Array:
+    axis = axis_of(name, "k")
+    is_shared = axis is None or array.shape[axis] == 1
+    return array if is_shared else jnp.take(array, picks, axis, mode="clip")
 
 
 def _put_back(gradient: Array, picks: Array, key_heads: int) -> Array:

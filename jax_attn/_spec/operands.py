@@ -1,5 +1,7 @@
 """The table of operands and results, from which every rule for transforming them is derived."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,13 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 Arrays = dict[str, Array]
+Formula = Callable[..., Any]  # of operands, and then what else it takes
 Shape = tuple[Any, ...]  # of integers or symbolic sizes
 
 # Every array begins with the batch axes: the call's own, and in front of it one for each `vmap`.
 # Along those an array is whole or 1. Its other axes are:
 #
 #   t queries, s keys, n query heads, k key heads, h and v head sizes, e a band's edges,
-#   o the offsets of packed sequences, p the pages of a sequence. One in capitals may be 1.
+#   o the offsets of packed sequences. One in capitals may be 1.
+#
+# A cache has pools (see cache.as_pools) of g pages, whose slots are a or c, with x scales a row.
+# Each entry of the batch has b sequences in it, with p pages and d drafted tokens.
 #
 # "d_<name>" is a tangent or cotangent, and has the axes of <name>.
 _AXES = {
@@ -34,7 +40,14 @@ _AXES = {
     "score_scales": "NTS",
     "query_words": "nt",
     "key_words": "s",
-    "page_table": "p",
+    "key_pools": "gakch",
+    "value_pools": "gakcv",
+    "key_scales": "gakcx",
+    "value_scales": "gakcx",
+    "page_tables": "bp",
+    "cache_lengths": "b",
+    "draft_masks": "bdd",
+    "new": "tkh",
     "out": "tnv",
     "lse": "nt",
     "lse_remainder": "nt",
@@ -79,6 +92,24 @@ def with_batch(name: str, array: Array, batch: Shape) -> Array:
     return jnp.broadcast_to(array, (*batch, *array.shape[len(batch) :]))
 
 
+def over_outer_batch_axes(leader: str) -> Callable[[Formula], Formula]:
+    """Extends a formula for one batch axis to any number. `leader` has them all whole."""
+
+    def decorate(formula: Formula) -> Formula:
+        @functools.wraps(formula)
+        def extended(operands: Arrays, *rest: Any, **named: Any) -> Any:
+            entries, *inner = batch_shape(leader, operands[leader])
+            if not inner:
+                return formula(operands, *rest, **named)
+            mapped = {name: x for name, x in operands.items() if x.shape[0] == entries}
+            shared = {name: x[0] for name, x in operands.items() if name not in mapped}
+            return jax.vmap(lambda own: extended(shared | own, *rest, **named))(mapped)
+
+        return extended
+
+    return decorate
+
+
 def is_per_score(name: str) -> bool:
     """Such an array may be of size T x S, so its gradient is summed to its own shape at once. Any
     other result has the whole batch."""
@@ -111,7 +142,7 @@ def result_type(name: str, operands: dict[str, Any]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, query.dtype if axis_of(name, "hv") else wide_dtype(query))
 
 
-def ceil_div(size: int, divisor: int) -> int:
+def ceil_div(size: Any, divisor: Any) -> Any:
     return -(-size // divisor)
 
 

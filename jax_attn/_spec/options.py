@@ -20,6 +20,7 @@ from jax_attn._spec import dropout, precision
 from jax_attn._spec.conversions import INT32_MAX, static_flag
 
 Implementation = Literal["fused", "cudnn", "xla"] | None
+CacheLayout = Literal["tokens_first", "heads_first"]
 OneOrPair = ArrayLike | tuple[ArrayLike, ArrayLike] | None
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
@@ -34,12 +35,12 @@ class _Everywhere(TypedDict, total=False):
     logits_soft_cap: Annotated[float | None, None]
     sinks: Annotated[ArrayLike | None, None]
     precision: Annotated[PrecisionLike, None]
+    reproducible: Annotated[bool, False]
 
 
 class _WithoutPages(_Everywhere, total=False):
     is_causal: Annotated[bool, False]
     rounding: Annotated[Literal["rtne", "rtna", "rtz"], "rtne"]
-    reproducible: Annotated[bool, False]
 
 
 class _Dropout(TypedDict, total=False):
@@ -61,7 +62,13 @@ class _PaddedBatch(_QueryLengths, total=False):
     segment_ids: Annotated[OneOrPair, None]
 
 
-class PagedKeywords(_Everywhere, _QueryLengths):
+class RaggedKeywords(_Everywhere, total=False):
+    is_causal: Annotated[bool, True]
+    draft_mask: Annotated[ArrayLike | None, None]
+    cache_layout: Annotated[CacheLayout, "tokens_first"]
+
+
+class PagedKeywords(RaggedKeywords, _QueryLengths):
     pass
 
 
@@ -78,7 +85,7 @@ class RingKeywords(_WithoutPages, _PaddedBatch, _Dropout, total=False):
 
 
 class Keywords(RingKeywords, _Quantize):
-    """All of them."""
+    """All but those of pages."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +104,6 @@ class Options:
     reproducible: bool = False
     quantize: str | None = None  # of the forward primitive only
     rounding: str = "rtne"  # of the forward primitive, in bfloat16 only
-    page_size: int | None = None  # with the operand `page_table`
     requires_kernel: bool = False
     in_plain_jax: bool = False  # on every platform
     # Of the derivatives: the keys are only some of those that gave `out` and `lse`.

@@ -9,7 +9,7 @@ from jax import Array
 
 from jax_attn._spec import dropout
 from jax_attn._spec.chunk_loop import chunk_loop
-from jax_attn._spec.operands import Arrays, axis_of, batch_shape, wide_dtype
+from jax_attn._spec.operands import Arrays, axis_of, batch_shape, over_outer_batch_axes, wide_dtype
 from jax_attn._spec.options import Options
 from jax_attn._spec.visibility import live, positions, visible, zero_padding
 
@@ -18,47 +18,19 @@ _CHUNK_LOGITS = 2**24
 _SMALLEST_CHUNK = 64
 
 
+@over_outer_batch_axes("query")
 def attention(operands: Arrays, options: Options, rows: Array | None = None) -> tuple[Array, Array]:
     """Returns the output, (..., T, N, Hv), and the log-sum-exp, (..., N, T).
 
     If the operands hold only some of the queries, `rows` gives their positions.
     """
-    operands = _without_pages(operands, options)
-    if operands["query"].ndim == 4:
-        return _over_one_batch_axis(operands, options, rows)
-    entries = operands["query"].shape[0]
-    mapped = {name: x for name, x in operands.items() if x.shape[0] == entries}
-    shared = {name: x[0] for name, x in operands.items() if name not in mapped}
-    return jax.vmap(lambda own: attention(shared | own, options, rows))(mapped)
-
-
-def _without_pages(operands: Arrays, options: Options) -> Arrays:
-    """Gathers each sequence's keys and values. Those before its window become zeros."""
-    if options.page_size is None or "page_table" not in operands:
-        return operands
-    size, table = options.page_size, operands["page_table"]
-    pages = jnp.clip(table, 0, operands["key"].shape[-3] // size - 1)
-    first_rows = jnp.repeat(pages * size, size, axis=-1)
-    tokens = jax.lax.broadcasted_iota(jnp.int32, first_rows.shape, table.ndim - 1)
-    rows = (first_rows + tokens % size)[..., None, None]
-    is_stale = (tokens < operands["bands"][..., :1])[..., None, None]
-    gathered = {
-        name: jnp.where(is_stale, 0, jnp.take_along_axis(operands[name], rows, -3, mode="clip"))
-        for name in ("key", "value")
-    }
-    return {name: x for name, x in operands.items() if name != "page_table"} | gathered
-
-
-def _over_one_batch_axis(
-    operands: Arrays, options: Options, rows: Array | None
-) -> tuple[Array, Array]:
     value = operands["value"]
     weights, lse = weights_and_lse(operands, options, rows)
     batch, heads, queries, keys = weights.shape
     key_heads, value_head_size = value.shape[2:]
     # Weights are about 1 / S, which underflows in any narrow dtype but bfloat16.
     dtype = value.dtype if value.dtype == jnp.bfloat16 else weights.dtype
-    out = _product(
+    out = product(
         "bkgts,bskh->btkgh",
         weights.astype(dtype).reshape(batch, key_heads, heads // key_heads, queries, keys),
         zero_padding(value.astype(dtype), live(operands, "key", positions(keys))),
@@ -76,7 +48,7 @@ def weights_and_lse(
     _, keys, key_heads, _ = operands["key"].shape
     rows = positions(queries) if rows is None else rows
     query = zero_padding(operands["query"], live(operands, "query", rows))
-    scores = _product(
+    scores = product(
         "btkgh,bskh->bkgts",
         query.reshape(batch, queries, key_heads, heads // key_heads, head_size),
         zero_padding(operands["key"], live(operands, "key", positions(keys))),
@@ -85,7 +57,7 @@ def weights_and_lse(
     return _weights(_logits(scores, operands, options, rows), operands, options)
 
 
-def _product(formula: str, a: Array, b: Array, options: Options) -> Array:
+def product(formula: str, a: Array, b: Array, options: Options) -> Array:
     wide = wide_dtype(a)
     return jnp.einsum(formula, a, b, precision=options.precision, preferred_element_type=wide)
 
@@ -156,7 +128,6 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
 
 def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]:
     """`attention`, some queries at a time. Memory is linear in T and S, in derivatives too."""
-    operands = _without_pages(operands, options)
     query = operands["query"]
     queries, heads = query.shape[-3:-1]
     row_logits = math.prod(batch_shape("query", query)) * heads * operands["key"].shape[-3]

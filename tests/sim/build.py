@@ -29,7 +29,10 @@ KERNEL_FLAGS += ["-include", "vector_types.h"]  # which NVRTC has built in
 
 def simulator(cpp=CPP, folder=BUILD / "simulator"):
     """Kernels come last, so that the linker keeps the copy of an inline function without hooks."""
-    host = [*sorted(HERE.glob("*.cc")), cpp / "ffi/call.cc", cpp / "ffi/swiglu_call.cc"]
+    host = [
+        *sorted(HERE.glob("*.cc")),
+        *(cpp / f"ffi/{x}call.cc" for x in ("", "append_", "swiglu_")),
+    ]
     replaced = ("driver.cc", "images.cc")  # by machine/driver.cc and machine/kernels.cc
     host += sorted(x for x in cpp.glob("cuda/host/**/*.cc") if x.name not in replaced)
     kernels = [*sorted(cpp.glob("cuda/lists/*/*.cu")), *sorted(HERE.glob("*.cu"))]

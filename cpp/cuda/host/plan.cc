@@ -17,6 +17,9 @@ struct Candidate {
 
 // A call goes to the first that runs on the device, supports it and does not pass it on.
 constexpr Candidate<ForwardBuffers> kForward[] = {
+    {"sm90 serving", kSm90, kServingSupport, sm90_serving},
+    {"sm80 serving", kSm80, kServingSupport, sm80_serving},
+    {"sm80 serving", kSm80, kFloat32ServingSupport, sm80_serving},
     {"decoding", kSm80, kDecodingSupport, decoding_forward},
     {"sm100 forward", kSm100, kSm100ForwardSupport, sm100_forward},
     {"sm90 forward", kSm90, kSm90ForwardSupport, sm90_forward},
@@ -78,6 +81,11 @@ Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context)
 
 Plan run(const Problem& problem, const BackwardBuffers& buffers, Context context) {
   return run_first<BackwardBuffers>(kBackward, problem, buffers, context);
+}
+
+Plan run(const AppendCall& call, Context context) {
+  const std::string reason = device_refusal(context.device, context.chosen_family);
+  return reason.empty() ? append(call, context) : Plan::refused(reason);
 }
 
 Plan run(const SwigluCall& call, BlockScales block_scales, Context context) {

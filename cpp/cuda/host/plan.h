@@ -5,6 +5,7 @@
 // an unlimited workspace, for any device, and gets what the handler will do there.
 #pragma once
 
+#include "core/append.h"
 #include "core/buffers.h"
 #include "core/plan.h"
 #include "core/problem.h"
@@ -15,6 +16,7 @@ namespace jax_attn::cuda {
 
 Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context);
 Plan run(const Problem& problem, const BackwardBuffers& buffers, Context context);
+Plan run(const AppendCall& call, Context context);
 Plan run(const SwigluCall& call, BlockScales block_scales, Context context);
 
 }  // namespace jax_attn::cuda

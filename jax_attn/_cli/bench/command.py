@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import dataclasses
-import functools
 import itertools
 import json
 import math
@@ -24,8 +23,9 @@ from jax_attn._cli.bench import (
     precisions,
     timing,
 )
+from jax_attn._cli.bench.cache_workloads import CPU_DECODING, GPU_DECODING, GPU_SERVING
 from jax_attn._cli.bench.contestants import CONTESTANTS, OURS, Contestant
-from jax_attn._cli.bench.decoding import CPU_DECODING, GPU_DECODING, Decoding
+from jax_attn._cli.bench.decoding import Decoding
 from jax_attn._cli.bench.fp8 import GPU_FP8
 from jax_attn._cli.bench.precisions import Race
 from jax_attn._cli.bench.report import MODES, Report, Result
@@ -42,11 +42,11 @@ from jax_attn._version import __version__
 
 _Workloads = tuple[Workload | Decoding | Race, ...]
 _BY_DEFAULT: dict[str, _Workloads] = {
-    "cuda": GPU_WORKLOADS + CUDA_VARIANTS + GPU_DECODING + GPU_FP8 + GPU_SWIGLU,
+    "cuda": GPU_WORKLOADS + CUDA_VARIANTS + GPU_DECODING + GPU_SERVING + GPU_FP8 + GPU_SWIGLU,
     "rocm": GPU_WORKLOADS + ROCM_VARIANTS + GPU_DECODING,
     "cpu": CPU_WORKLOADS + CPU_DECODING,
 }
-_GROUPS: dict[str, _Workloads] = {"random": RANDOM_WORKLOADS}
+_GROUPS: dict[str, _Workloads] = {"random": RANDOM_WORKLOADS, "serving": GPU_SERVING}
 _WORKLOADS = {w.name: w for own in (*_BY_DEFAULT.values(), *_GROUPS.values()) for w in own}
 
 
@@ -187,16 +187,21 @@ def _measure(
     expected = {
         workload: accuracy.expected_sample(workload, inputs[workload]) for workload in family
     }
-    entrants = [(w, c) for w in family for c in modules if c.name == OURS or w.varies is None]
+    entrants = [
+        (w, c, c.build)
+        for w in family
+        for c in modules
+        if c.build and (c.name == OURS or w.varies is None)
+    ]
     results: list[Result] = []
     for mode in MODES:
         entries, runners = {}, {}
-        for workload, contestant in entrants:
+        for workload, contestant, build in entrants:
             label = workload.name if workload.varies else contestant.name
             entry = Result(workload.name, mode, contestant.name)
             entries[label] = entry, workload
             with _entering(label, entry):
-                runner = contestant.build(modules[contestant], workload, mode, inputs[workload])
+                runner = build(modules[contestant], workload, mode, inputs[workload])
                 errors = contestants.errors(runner, workload, expected[workload])
                 _judge(entry, errors, accuracy.largest_error(workload.dtype))
                 runners[label] = runner
@@ -213,28 +218,30 @@ def _measure_decoding(
     family: Sequence[Decoding], modules: dict[Contestant, Any], options: argparse.Namespace
 ) -> list[Result]:
     """Likewise, and a plain read of memory runs in those rounds too."""
-    names = [contestant.name for contestant in modules if contestant.name in decoding.CONTESTANTS]
+    by_name = {contestant.name: module for contestant, module in modules.items()}
     reader, read_bytes = decoding.reader(jax.local_devices()[0].platform)
     runners = {decoding.READING: reader}
     reading = Result(family[0].name, decoding.MODE, decoding.READING)
-    entries = {decoding.READING: (reading, read_bytes, 1)}
+    entries = {decoding.READING: (reading, read_bytes, 0.0, 1)}
     for workload in family:
         query, cache = workload.draw()
-        for name in [OURS] if workload.varies else names:
+        for name in filter(by_name.__contains__, decoding.entrants(workload)):
             label = workload.name if workload.varies else name
             entry = Result(workload.name, decoding.MODE, name)
-            entries[label] = entry, workload.live_bytes, decoding.CHAINED_CALLS
+            entries[label] = entry, workload.live_bytes, workload.flops, workload.calls
             with _entering(label, entry):
-                attend = functools.partial(decoding.CONTESTANTS[name], workload)
-                runner = decoding.chain(attend, query, workload.as_given(cache))
-                errors = decoding.errors(runner.start()["out"], workload, query, cache)
+                build = decoding.CONTESTANTS[name]
+                runner = build(by_name[name], workload, query, workload.as_given(cache))
+                out = runner.to_numpy(runner.start()["out"])
+                errors = decoding.errors(out, workload, query, cache)
                 _judge(entry, errors, accuracy.largest_error(workload.dtype))
                 runners[label] = runner
     for label, seconds in timing.race(runners, options.seconds, options.rounds).items():
-        entry, size, calls = entries[label]
+        entry, size, flops, calls = entries[label]
         entry.seconds, entry.bytes_per_second = seconds / calls, size * calls / seconds
+        entry.flops_per_second = flops * calls / seconds
         _progress(f"  {label}: {entry.seconds:.3g} s")
-    return [entry for entry, _, _ in entries.values()]
+    return [entry for entry, *_ in entries.values()]
 
 
 def _measure_precisions(

@@ -19,6 +19,7 @@ from jax_attn._cli.bench.accuracy import Arrays
 from jax_attn._cli.bench.workloads import Inputs, Workload
 
 OURS = "jax_attn"
+FA3_PAGED = "fa3-paged"
 
 _MOST_LOGITS_IN_MEMORY = 2**29
 
@@ -36,8 +37,9 @@ class Contestant:
     name: str
     platforms: tuple[str, ...]
     module: str
-    # Takes the imported module, the workload, the mode and the inputs. Raises to refuse.
-    build: Callable[[Any, Workload, str, Inputs], Runner]
+    # Takes the imported module, the workload, the mode and the inputs. Raises to refuse. None for
+    # a peer that is raced only with a cache; see decoding.py.
+    build: Callable[[Any, Workload, str, Inputs], Runner] | None
 
     def load(self) -> Any:
         return importlib.import_module(self.module)
@@ -92,9 +94,13 @@ def in_torch(
         gradients = torch.autograd.grad(out, list(trained.values()), d_out)
         return {"out": out} | dict(zip(trained, gradients, strict=True))
 
+    return torch_runner(torch, start, in_graph=d_out.is_cuda and mode != "step")
+
+
+def torch_runner(torch: Any, start: Callable[[], dict[str, Any]], *, in_graph: bool) -> Runner:
     return Runner(
-        _as_cuda_graph(torch, start) if d_out.is_cuda and mode != "step" else start,
-        lambda _: d_out.is_cuda and torch.cuda.synchronize(),
+        _as_cuda_graph(torch, start) if in_graph else start,
+        lambda results: results["out"].is_cuda and torch.cuda.synchronize(),
         lambda tensor: tensor.detach().float().cpu().numpy(),
     )
 
@@ -212,3 +218,4 @@ CONTESTANTS = tuple(
         ("torch", ("cpu",), "torch", in_torch, _torch),
     )
 )
+CONTESTANTS += (Contestant(FA3_PAGED, ("gpu",), "flash_attn_interface", None),)

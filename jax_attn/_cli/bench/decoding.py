@@ -1,7 +1,8 @@
-"""The decoding workloads, which are judged by the bytes of live cache that they read."""
+"""Workloads on a KV cache, in which only the live tokens count: decoding, and a server's steps."""
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -12,18 +13,20 @@ from jax import Array
 from numpy.typing import NDArray
 
 from jax_attn._api.attention import dot_product_attention
-from jax_attn._api.paged import paged_attention
+from jax_attn._api.paged import paged_attention, ragged_paged_attention
+from jax_attn._api.writing import quantize_cache
 from jax_attn._cli.bench import accuracy
-from jax_attn._cli.bench.contestants import OURS, Runner
+from jax_attn._cli.bench.contestants import FA3_PAGED, OURS, Runner, torch_runner
 from jax_attn._cli.bench.report import Result, markdown
+from jax_attn._spec.cache import dequantise
 from jax_attn._spec.operands import Arrays
 
 MODE = "decoding"
 READING = "reading memory"
 
 # One call is shorter than Python takes to start it. Each takes the last one's output for queries.
-CHAINED_CALLS = 16
-_PAGE_SIZE = 16
+_CHAINED_CALLS = 16
+_CHECKED_QUERIES = 8
 _READ_BYTES = {"cpu": 2**28, "gpu": 2**32}
 
 Attend = Callable[[Array, Arrays], Array]
@@ -40,7 +43,11 @@ class Decoding:
     dtype: str = "bfloat16"
     queries: int = 1  # which are the sequence's last tokens
     live: tuple[int, int] | None = None  # the range of the lengths, unless the caches are full
-    given_as: Literal["lengths", "mask", "pages"] = "lengths"
+    prompts: tuple[tuple[int, int], ...] = ()  # new and all tokens of a ragged batch's first
+    given_as: Literal["lengths", "mask", "pages", "ragged"] = "lengths"
+    page_size: int = 16
+    format: Literal["fp8", "int8", "nvfp4"] | None = None
+    reproducible: bool = False
     varies: str | None = None  # as in Workload
 
     def variant(self, suffix: str, **changes: Any) -> "Decoding":
@@ -50,47 +57,82 @@ class Decoding:
     def lengths(self) -> NDArray[np.int32]:
         shortest, longest = self.live or (self.capacity,) * 2
         random = np.random.default_rng(0)
-        return random.integers(shortest, longest, self.batch, np.int32, endpoint=True)
+        lengths = random.integers(shortest, longest, self.batch, np.int32, endpoint=True)
+        lengths[: len(self.prompts)] = [length for _, length in self.prompts]
+        return lengths
+
+    @property
+    def offsets(self) -> NDArray[np.int32]:
+        """Of each sequence's queries among all."""
+        counts = [new for new, _ in self.prompts] + [self.queries] * (
+            self.batch - len(self.prompts)
+        )
+        return np.cumsum([0, *counts], dtype=np.int32)
+
+    @property
+    def calls(self) -> int:
+        """In a chain. Where arithmetic sets the pace, outputs are too smooth for queries."""
+        return (
+            _CHAINED_CALLS
+            if np.diff(self.offsets).max() * self.heads <= 128 * self.key_heads
+            else 1
+        )
 
     @property
     def live_bytes(self) -> int:
-        token_bytes = 2 * self.key_heads * self.head_size * jnp.dtype(self.dtype).itemsize
-        return int(self.lengths.sum()) * token_bytes
+        size = self.head_size
+        row = {None: size * jnp.dtype(self.dtype).itemsize, "nvfp4": size * 9 // 16}
+        return int(self.lengths.sum()) * 2 * self.key_heads * row.get(self.format, size + 4)
+
+    @property
+    def flops(self) -> float:
+        new = np.diff(self.offsets).astype(float)
+        return 4 * self.heads * self.head_size * float(new @ (self.lengths - (new - 1) / 2))
 
     def draw(self) -> tuple[Array, Arrays]:
         """The queries, and a contiguous cache."""
         cache = (self.batch, self.capacity, self.key_heads, self.head_size)
-        shapes = (self.batch, self.queries, self.heads, self.head_size), cache, cache
+        tokens = (
+            (int(self.offsets[-1]),) if self.given_as == "ragged" else (self.batch, self.queries)
+        )
         query, key, value = (
             jax.random.normal(jax.random.key(seed), shape, jnp.float32).astype(self.dtype)
-            for seed, shape in enumerate(shapes)
+            for seed, shape in enumerate(((*tokens, self.heads, self.head_size), cache, cache))
         )
-        return query, {"key": key, "value": value, "lengths": jnp.asarray(self.lengths)}
+        sizes = {"lengths": jnp.asarray(self.lengths), "offsets": jnp.asarray(self.offsets)}
+        return query, {"key": key, "value": value} | sizes
 
-    def as_given(self, cache: Arrays) -> Arrays:
+    def as_given(self, cache: Arrays) -> dict[str, Any]:
+        given: dict[str, Any] = dict(cache)
         if self.given_as == "mask":
-            shown = np.arange(self.capacity) < self.lengths[:, None, None, None]
-            return cache | {"mask": jnp.asarray(shown)}
-        if self.given_as == "lengths":
-            return cache
-        table = np.random.default_rng(1).permutation(self.batch * self.capacity // _PAGE_SIZE)
-        pools = {
-            name: cache[name].reshape(-1, _PAGE_SIZE, *cache[name].shape[2:])[table.argsort()]
-            for name in ("key", "value")
-        }
-        return cache | pools | {"table": jnp.asarray(table.reshape(self.batch, -1), jnp.int32)}
+            given["mask"] = jnp.asarray(
+                np.arange(self.capacity) < self.lengths[:, None, None, None]
+            )
+        if self.given_as in ("pages", "ragged"):
+            table = np.random.default_rng(1).permutation(
+                self.batch * self.capacity // self.page_size
+            )
+            given["table"] = jnp.asarray(table.reshape(self.batch, -1), jnp.int32)
+            for name in ("key", "value"):
+                pages = cache[name].reshape(-1, self.page_size, *cache[name].shape[2:])
+                given[name] = pages[table.argsort()]
+        if self.format:
+            given |= {name: quantize_cache(given[name], self.format) for name in ("key", "value")}
+        return given
 
 
-def _ours(workload: Decoding, query: Array, cache: Arrays) -> Array:
+def ours(workload: Decoding, query: Array, cache: Arrays) -> Array:
     inputs = query, cache["key"], cache["value"]
+    options: dict[str, Any] = {"implementation": "fused", "reproducible": workload.reproducible}
+    if workload.given_as == "ragged":
+        sequences = cache["table"], cache["lengths"], cache["offsets"]
+        return ragged_paged_attention(*inputs, *sequences, **options)
     if workload.given_as == "pages":
-        return paged_attention(*inputs, cache["table"], cache["lengths"], implementation="fused")
+        return paged_attention(*inputs, cache["table"], cache["lengths"], **options)
     if workload.given_as == "mask":
-        return dot_product_attention(*inputs, mask=cache["mask"], implementation="fused")
+        return dot_product_attention(*inputs, mask=cache["mask"], **options)
     offsets = cache["lengths"] - workload.queries
-    return dot_product_attention(
-        *inputs, is_causal=True, query_offset=offsets, implementation="fused"
-    )
+    return dot_product_attention(*inputs, is_causal=True, query_offset=offsets, **options)
 
 
 def _stock(implementation: Any, workload: Decoding, query: Array, cache: Arrays) -> Array:
@@ -101,22 +143,53 @@ def _stock(implementation: Any, workload: Decoding, query: Array, cache: Arrays)
     )
 
 
-CONTESTANTS: dict[str, Callable[[Decoding, Array, Arrays], Array]] = {
-    OURS: _ours,
-    "cudnn": functools.partial(_stock, "cudnn"),
-    "jax.nn": functools.partial(_stock, "xla"),
+def chain(
+    attend: Callable[..., Array], _: Any, workload: Decoding, query: Array, cache: Arrays
+) -> Runner:
+    calls = functools.partial(_chained, functools.partial(attend, workload), workload.calls)
+    compiled = jax.jit(calls).lower(query, cache).compile()
+    return Runner(lambda: compiled(query, cache), jax.block_until_ready, np.asarray)
+
+
+def _chained(attend: Attend, calls: int, query: Array, cache: Arrays) -> Arrays:
+    first = last = attend(query, cache)
+    for _ in range(calls - 1):
+        last = attend(last, cache)
+    return {"out": first} | ({"last": last} if calls > 1 else {})
+
+
+def _flash_attention(module: Any, workload: Decoding, query: Array, cache: Arrays) -> Runner:
+    torch = importlib.import_module("torch")
+    inputs = jax.tree.map(torch.from_dlpack, jax.block_until_ready((query, cache)))
+    longest = int(np.diff(workload.offsets).max())
+
+    def attend(query: Any, cache: Any) -> Any:
+        ragged = {"cu_seqlens_q": cache["offsets"], "max_seqlen_q": longest}
+        return module.flash_attn_with_kvcache(
+            *(query, cache["key"], cache["value"]),
+            cache_seqlens=cache["lengths"],
+            page_table=cache.get("table"),
+            causal=True,
+            **ragged if workload.given_as == "ragged" else {},
+        )
+
+    return torch_runner(torch, lambda: _chained(attend, workload.calls, *inputs), in_graph=True)
+
+
+# Each takes its module, the workload, the queries and the cache as it is given.
+CONTESTANTS: dict[str, Callable[[Any, Decoding, Array, Arrays], Runner]] = {
+    OURS: functools.partial(chain, ours),
+    "cudnn": functools.partial(chain, functools.partial(_stock, "cudnn")),
+    "jax.nn": functools.partial(chain, functools.partial(_stock, "xla")),
+    FA3_PAGED: _flash_attention,
 }
 
 
-def chain(attend: Attend, query: Array, cache: Arrays) -> Runner:
-    def calls(query: Array, cache: Arrays) -> Arrays:
-        first = last = attend(query, cache)
-        for _ in range(CHAINED_CALLS - 1):
-            last = attend(last, cache)
-        return {"out": first, "last": last}
-
-    compiled = jax.jit(calls).lower(query, cache).compile()
-    return Runner(lambda: compiled(query, cache), jax.block_until_ready, np.asarray)
+def entrants(workload: Decoding) -> list[str]:
+    """Only we run a variant, and `jax.nn` has no pages."""
+    if workload.varies:
+        return [OURS]
+    return list(CONTESTANTS) if workload.given_as == "lengths" else [OURS, FA3_PAGED]
 
 
 def reader(platform: str) -> tuple[Runner, int]:
@@ -127,16 +200,24 @@ def reader(platform: str) -> tuple[Runner, int]:
     return Runner(lambda: {"sum": total(data)}, jax.block_until_ready, np.asarray), data.nbytes
 
 
-def errors(out: Array, workload: Decoding, query: Array, cache: Arrays) -> list[float]:
-    """On the last key head of the last sequence, against NumPy in float64."""
-    length, group = workload.lengths[-1], workload.heads // workload.key_heads
-    queries = np.asarray(query[-1, :, -group:], np.float64)
-    keys, values = (np.asarray(cache[x][-1, :, -1], np.float64)[:length] for x in ("key", "value"))
-    seen = np.arange(length) <= np.arange(length - workload.queries, length)[:, None, None]
-    weights = np.exp(queries @ keys.T / workload.head_size**0.5) * seen
-    expected = weights @ values / weights.sum(-1, keepdims=True)
-    got = np.asarray(out)[-1, :, -group:]
-    return accuracy.relative_errors({"out": got}, {"out": expected})
+def errors(out: Any, workload: Decoding, query: Array, cache: Arrays) -> list[float]:
+    """On the last key head of the first and the last sequence, against NumPy in float64."""
+    group, got, expected = workload.heads // workload.key_heads, [], []
+    out, query = (
+        np.asarray(x[..., -group:, :]).reshape(-1, group, x.shape[-1]) for x in (out, query)
+    )
+    for sequence in (0, workload.batch - 1):
+        length, (begin, end) = workload.lengths[sequence], workload.offsets[sequence : sequence + 2]
+        tokens = np.unique(np.linspace(begin, end - 1, _CHECKED_QUERIES, dtype=int))
+        stored = [cache[name][sequence, :, -1] for name in ("key", "value")]
+        if workload.format:
+            stored = [dequantise(*quantize_cache(x, workload.format), jnp.float32) for x in stored]
+        keys, values = (np.asarray(x, np.float64)[:length] for x in stored)
+        seen = np.arange(length) <= (tokens + length - end)[:, None, None]
+        weights = np.exp(query[tokens].astype(np.float64) @ keys.T / workload.head_size**0.5) * seen
+        expected.append(weights @ values / weights.sum(-1, keepdims=True))
+        got.append(out[tokens])
+    return accuracy.relative_errors({"out": np.concatenate(got)}, {"out": np.concatenate(expected)})
 
 
 def table(results: Sequence[Result]) -> str:
@@ -151,7 +232,7 @@ def table(results: Sequence[Result]) -> str:
         ratio = f" ({result.seconds / ours.seconds:.2f}x)" if ours and ours.seconds else ""
         return f"{1e6 * result.seconds:.1f}{ratio}"
 
-    rows = [["decoding, µs a call", OURS, *peers, "jax_attn's GB/s"]]
+    rows = [["with a cache, µs a call", OURS, *peers, "jax_attn's GB/s", "TFLOP/s"]]
     for ours in (result for result in results if result.contestant == OURS):
         rate = ours.bytes_per_second
         rows.append(
@@ -159,31 +240,7 @@ def table(results: Sequence[Result]) -> str:
                 *(ours.workload, time(ours)),
                 *(time(found.get((ours.workload, peer)), ours) for peer in peers),
                 f"{rate / 1e9:.0f} ({rate / bandwidth:.0%})" if rate else "",
+                f"{ours.flops_per_second / 1e12:.0f}" if ours.flops_per_second else "",
             ]
         )
-    return markdown([*rows, [READING, "", *[""] * len(peers), f"{bandwidth / 1e9:.0f}"]])
-
-
-_UNIFORM = Decoding("decode-32x8k", 32, 8192)
-_TENTH = (8192 // 10,) * 2
-
-GPU_DECODING = (
-    _UNIFORM,
-    _UNIFORM.variant("paged", given_as="pages"),
-    _UNIFORM.variant("mask", given_as="mask"),
-    _UNIFORM.variant("tenth", live=_TENTH),
-    _UNIFORM.variant("tenth-mask", live=_TENTH, given_as="mask"),
-    _UNIFORM.variant("4-tokens", queries=4),
-    _UNIFORM.variant("16-tokens", queries=16),
-    *(
-        workload
-        for base in (
-            Decoding("decode-1x128k", 1, 131072),
-            Decoding("decode-ragged", 64, 8192, live=(16, 8192)),
-        )
-        for workload in (base, base.variant("paged", given_as="pages"))
-    ),
-    Decoding("decode-1x1k", 1, 1024),
-    Decoding("decode-1x8k", 1, 8192),
-)
-CPU_DECODING = (Decoding("cpu-decode-2x4k", 2, 4096, dtype="float32"),)
+    return markdown([*rows, [READING, "", *[""] * len(peers), f"{bandwidth / 1e9:.0f}", ""]])

@@ -42,7 +42,7 @@ class DeviceCall {
 
   void add_input(const std::string& name, const void* data, size_t bytes);
 
-  // Fills it with NaN.
+  // Fills it with NaN, unless it is an input that is updated in place.
   void add_output(const std::string& name, void* data, size_t bytes);
 
  private:

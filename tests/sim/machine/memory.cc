@@ -88,7 +88,8 @@ void DeviceCall::add_input(const std::string& name, const void* data, size_t byt
 }
 
 void DeviceCall::add_output(const std::string& name, void* data, size_t bytes) {
-  std::memset(data, kNanByte, bytes);
+  const auto is_same = [&](const Allocation& input) { return input.data == data; };
+  if (std::ranges::none_of(device.allocations, is_same)) std::memset(data, kNanByte, bytes);
   device.allocations.push_back({name, static_cast<std::byte*>(data), bytes, true});
 }
 

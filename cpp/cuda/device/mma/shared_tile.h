@@ -52,6 +52,10 @@ class alignas(kStorageAlignment) SharedTile {
             row * kPanelRowBytes + (chunk % kPanelChunks ^ swizzle) * kChunkBytes};
   }
 
+  JAX_ATTN_DEVICE uint32_t chunk_address(uint32_t row, uint32_t column) const {
+    return cursor(row, column / kChunkElements).address;
+  }
+
   // Starts copies of rows that may lie anywhere, by all `kThreads` of the block. `start_of(row)` is
   // where one begins. All but `rows`, and the channels from `channels` on, become zeros.
   template <int kThreads, bool kUnrolled, class StartOf>

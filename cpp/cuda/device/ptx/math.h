@@ -63,6 +63,9 @@ JAX_ATTN_DEVICE float max_as_integers(float a, float b, float c) {
 
 JAX_ATTN_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
+// Never fused with a product before it, so that it rounds alike in every kernel.
+JAX_ATTN_DEVICE float add_unfused(float a, float b) { return __fadd_rn(a, b); }
+
 JAX_ATTN_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 JAX_ATTN_DEVICE float float_from(uint32_t bits) { return __uint_as_float(bits); }
 
@@ -103,6 +106,24 @@ JAX_ATTN_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
+// Likewise. Ampere has only the fused form in bfloat16, and adding -0 changes nothing.
+template <class Element>
+JAX_ATTN_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<Element, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+// Each four bits of `selector` pick a byte: 0 to 3 of `low`, 4 to 7 of `high`, and with 8 added a
+// byte full of its sign.
+JAX_ATTN_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Four values as E4M3, rounded to nearest even and held within its range, `a` in the lowest byte.
 JAX_ATTN_DEVICE uint32_t pack_float8(float a, float b, float c, float d) {
   uint32_t word;
@@ -114,6 +135,13 @@ JAX_ATTN_DEVICE uint32_t pack_float8(float a, float b, float c, float d) {
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return word;
 }
+
+// Whether the GPU has `widen_float8`, which came with Ada.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+inline constexpr bool kWidensFloat8 = false;
+#else
+inline constexpr bool kWidensFloat8 = true;
+#endif
 
 // The low (0) or the high (1) two of those four, as a pair of float16.
 JAX_ATTN_DEVICE uint32_t widen_float8(uint32_t word, int half) {

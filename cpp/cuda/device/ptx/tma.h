@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/device/ptx/async_copy.h"
 #include "cuda/device/ptx/mbarrier.h"
 #include "cuda/device/tensor_map.h"
 
@@ -19,6 +20,16 @@ JAX_ATTN_DEVICE void tma_load(uint32_t destination, const TensorMap& map, int x,
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// The same under a policy for L2.
+JAX_ATTN_DEVICE void tma_load(CachePolicy policy, uint32_t destination, const TensorMap& map, int x,
+                              int y, int z, int w, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
 }
 

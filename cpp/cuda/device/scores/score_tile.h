@@ -27,6 +27,18 @@ JAX_ATTN_DEVICE uint32_t transpose_bits(uint32_t word) {
   return word;
 }
 
+// A bit for each of this thread's columns that lies among `positions`, which count from its first.
+template <class Scores>
+JAX_ATTN_DEVICE uint32_t own_columns_in(Interval positions) {
+  constexpr int kPeriod = Scores::kRun * kQuadLanes;
+  const auto before = [](int position) {
+    const uint32_t limit = clamp(position, 0, int{Scores::kColumns});
+    return low_bits(limit / kPeriod * Scores::kRun +
+                    lesser<uint32_t>(limit % kPeriod, Scores::kRun));
+  };
+  return before(positions.end) & ~before(positions.begin);
+}
+
 // The place of a warp's `Scores`, whose rows are of `kSide`. It may overhang the sequence.
 template <class Scores, Side kSide>
 struct ScoreTile {
@@ -110,13 +122,7 @@ struct ScoreTile {
   static constexpr int kPeriod = Scores::kRun * kQuadLanes;
 
   JAX_ATTN_DEVICE uint32_t columns_in(Interval positions) const {
-    return columns_before(positions.end) & ~columns_before(positions.begin);
-  }
-
-  JAX_ATTN_DEVICE uint32_t columns_before(int position) const {
-    const uint32_t limit = clamp(position - own_first_column(), 0, int{Scores::kColumns});
-    return low_bits(limit / kPeriod * Scores::kRun +
-                    lesser<uint32_t>(limit % kPeriod, Scores::kRun));
+    return own_columns_in<Scores>(positions.relative_to(own_first_column()));
   }
 
   template <class T, class Test>

@@ -31,6 +31,7 @@ struct Roles {
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+  static constexpr bool kProducerIsOneThread = true;  // or else all four warps
 };
 
 // What all tiles have unless they say otherwise.

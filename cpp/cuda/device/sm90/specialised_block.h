@@ -15,7 +15,7 @@ struct NoHelpers {
   static constexpr int kWarps = 0;
 };
 
-// The producer is one thread. `Helper` is a job for some of the other warps of its warpgroup.
+// If the producer is one thread, `Helper` is a job for some of the other warps of its warpgroup.
 template <class BlockRoles, class Producer, class Consumer, class Helper = NoHelpers, class Params>
 JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   using Storage = typename Producer::Storage;
@@ -32,7 +32,9 @@ JAX_ATTN_DEVICE void run_specialised_block(const Params& params) {
   if (warpgroup == 0) {
     ptx::shrink_registers<BlockRoles::kProducerRegisters>();
     const int own_warp = warp::index();
-    if (own_warp == 0) {
+    if constexpr (!BlockRoles::kProducerIsOneThread) {
+      Producer(params, shared, own_warp).run();
+    } else if (own_warp == 0) {
       if (ptx::elect_one()) Producer(params, shared).run();
     } else if constexpr (Helper::kWarps > 0) {
       if (own_warp <= Helper::kWarps) Helper(params, shared, own_warp - 1).run();

@@ -81,7 +81,17 @@ class alignas(kSwizzleBytes) SharedTile {
     }
   }
 
-  // The same by both blocks of a cluster, which each read every other panel for both.
+  // The same for the rows from `first_row`, as many as the map's box has.
+  JAX_ATTN_DEVICE void load_rows(ptx::CachePolicy policy, int first_row, const TensorMap& map,
+                                 Corner corner, ptx::Mbarrier& barrier) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kPanelColumns) {
+      ptx::tma_load(policy, box_address(first_row, column), map, column, corner.head, corner.row,
+                    corner.sequence, barrier);
+    }
+  }
+
+  // A whole tile by both blocks of a cluster, which each read every other panel for both.
   JAX_ATTN_DEVICE void load_in_pair(const TensorMap& map, Corner corner, ptx::Mbarrier& barrier,
                                     int rank) {
     static_assert(kPanels % 2 == 0, "the blocks read equal shares");

@@ -11,10 +11,54 @@
 namespace jax_attn::tma {
 
 // Consumers read a task where it lies until they pop it, which spares their registers.
-class WorkQueue {
+template <class Task, int kSlots>
+class TaskQueue {
  public:
   JAX_ATTN_DEVICE void initialise(int consumer_warps) { pipeline_.initialise(consumer_warps); }
 
+  // Producer: the task stays where it is returned until the producer's next.
+  JAX_ATTN_DEVICE const Task& push(uint32_t item, const Task& task) {
+    Slot& slot = acquire(item);
+    slot = {task, false};
+    pipeline_.publish(item);
+    return slot.task;
+  }
+
+  JAX_ATTN_DEVICE void close(uint32_t item) {
+    acquire(item).closed = true;
+    pipeline_.publish(item);
+  }
+
+  // Consumer: waits for the item, and says whether it is work or the end of the queue.
+  JAX_ATTN_DEVICE bool has(uint32_t item) {
+    pipeline_.wait(item);
+    return !ptx::uniform(slots_[pipeline_.stage(item)].closed);
+  }
+
+  JAX_ATTN_DEVICE const Task& operator[](uint32_t item) const {
+    return slots_[pipeline_.stage(item)].task;
+  }
+
+  JAX_ATTN_DEVICE void pop(uint32_t item) { pipeline_.release(item); }
+
+ private:
+  struct alignas(16) Slot {
+    Task task;
+    int closed;
+  };
+
+  JAX_ATTN_DEVICE Slot& acquire(uint32_t item) {
+    pipeline_.acquire(item);
+    return slots_[pipeline_.stage(item)];
+  }
+
+  Pipeline<kSlots> pipeline_;
+  Slot slots_[kSlots];
+};
+
+// The queue of a kernel whose work is a gpu::WorkList.
+class WorkQueue : public TaskQueue<gpu::Task, 4> {
+ public:
   // Producer: passes on all the work that it can claim, and calls `load_tiles(task)` after each
   // item.
   template <class Tiles, class LoadTiles>
@@ -38,50 +82,10 @@ class WorkQueue {
     close(item);
   }
 
-  // Producer: the task stays where it is returned until the producer's next.
-  JAX_ATTN_DEVICE const gpu::Task& push(uint32_t item, const gpu::Task& task) {
-    Slot& slot = acquire(item);
-    slot = {task, false};
-    pipeline_.publish(item);
-    return slot.task;
-  }
-
-  JAX_ATTN_DEVICE void close(uint32_t item) {
-    acquire(item).closed = true;
-    pipeline_.publish(item);
-  }
-
-  // Consumer: waits for the item, and says whether it is work or the end of the queue.
-  JAX_ATTN_DEVICE bool has(uint32_t item) {
-    pipeline_.wait(item);
-    return !ptx::uniform(slots_[pipeline_.stage(item)].closed);
-  }
-
-  JAX_ATTN_DEVICE const gpu::Task& operator[](uint32_t item) const {
-    return slots_[pipeline_.stage(item)].task;
-  }
-
-  JAX_ATTN_DEVICE void pop(uint32_t item) { pipeline_.release(item); }
-
  private:
-  static constexpr int kSlots = 4;
-
-  struct alignas(16) Slot {
-    gpu::Task task;
-    int closed;
-  };
-
   JAX_ATTN_DEVICE static int claim_next(const gpu::WorkSource& work) {
     return ptx::block_count() + (work.claimed ? ptx::fetch_add(work.claimed, 1) : 0);
   }
-
-  JAX_ATTN_DEVICE Slot& acquire(uint32_t item) {
-    pipeline_.acquire(item);
-    return slots_[pipeline_.stage(item)];
-  }
-
-  Pipeline<kSlots> pipeline_;
-  Slot slots_[kSlots];
 };
 
 }  // namespace jax_attn::tma

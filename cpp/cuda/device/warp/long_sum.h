@@ -6,8 +6,6 @@
 // ordinary additions collect the runs, and starts again from zero.
 #pragma once
 
-#include <type_traits>
-
 #include "core/element.h"
 #include "cuda/device/warp/fragment.h"
 #include "cuda/device/warp/local_array.h"
@@ -17,9 +15,7 @@ namespace jax_attn::warp {
 // Where a loop of `count` steps stands, with `left` more to come. Runs are counted from the end.
 template <class Element, int kStepTerms>
 struct RunEnd {
-  // The drift of one run stays well below the rounding of a 16-bit or TF32 result.
-  static constexpr int kRunTerms = std::is_same_v<Element, BFloat16> ? 1 << 16 : 1 << 13;
-  static constexpr uint32_t kSteps = kRunTerms / (kStepTerms > 64 ? 128 : kStepTerms);
+  static constexpr uint32_t kSteps = kRunTerms<Element> / (kStepTerms > 64 ? 128 : kStepTerms);
 
   uint32_t left;
   uint32_t count;

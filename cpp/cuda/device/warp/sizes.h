@@ -1,6 +1,10 @@
 // The sizes of a warp and of what it holds, which the host needs too.
 #pragma once
 
+#include <type_traits>
+
+#include "core/element.h"
+
 namespace jax_attn::warp {
 
 inline constexpr int kThreads = 32;
@@ -17,5 +21,10 @@ inline constexpr int kChunkBytes = 16;
 
 template <class Element>
 inline constexpr int kChunkElements = kChunkBytes / sizeof(Element);
+
+// The longest run of a sum on the tensor cores; see long_sum.h. Its drift stays well below the
+// rounding of a 16-bit or TF32 result.
+template <class Element>
+inline constexpr int kRunTerms = std::is_same_v<Element, BFloat16> ? 1 << 16 : 1 << 13;
 
 }  // namespace jax_attn::warp

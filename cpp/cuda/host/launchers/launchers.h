@@ -5,12 +5,24 @@
 // the next.
 #pragma once
 
+#include "core/append.h"
 #include "core/buffers.h"
+#include "core/plan.h"
 #include "core/support.h"
 #include "core/swiglu.h"
 #include "cuda/host/context.h"
 
 namespace jax_attn::cuda {
+
+inline constexpr uint32_t kServingFeatures =
+    Serving::kAll | kPages | kReproducible | kCacheFeatures;
+inline constexpr Support kServingSupport{"CUDA serving", kServingFeatures, 256, kMaxPosition};
+inline constexpr Support kFloat32ServingSupport{"float32 CUDA serving", kServingFeatures | kFloat32,
+                                                128, kMaxPosition};
+bool sm90_serving(const Problem&, const ForwardBuffers&, Context);
+bool sm80_serving(const Problem&, const ForwardBuffers&, Context);
+
+Plan append(const AppendCall&, const Context&);
 
 inline constexpr Support kDecodingSupport{"CUDA", General::kAll | kReproducible | kFloat32 | kPages,
                                           256, kMaxPosition};

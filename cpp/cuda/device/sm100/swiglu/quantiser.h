@@ -1,4 +1,4 @@
-// Quantises the activations with a scale for each block. jax_attn/_mlp/blocks.py gives the same
+// Quantises the activations with a scale for each block. jax_attn/_spec/blocks.py gives the same
 // bits.
 #pragma once
 

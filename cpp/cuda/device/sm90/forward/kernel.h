@@ -14,22 +14,93 @@
 
 namespace jax_attn::sm90 {
 
-// What a consumer does with the tiles in shared memory: it waits for them, multiplies them, makes
-// logits of the scores, and releases them.
-template <class Element, class Tiles>
-class ForwardOperations {
+// A consumer's two products, on the tiles that stream through shared memory.
+template <class Element, class Tiles, class StorageT>
+class ForwardProducts {
  public:
-  using Storage = ForwardStorage<Element, Tiles>;
+  using Storage = StorageT;
   using Features = typename Tiles::Features;
   using Scores = Accumulator<Tiles::kStreamed>;
   using Weights = Operand<Element, Tiles::kStreamed>;
   using Out = Accumulator<Tiles::kValueSize>;
+  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(kBias)>;
 
-  JAX_ATTN_DEVICE ForwardOperations(const Problem& problem, Storage& shared, int consumer)
-      : problem_(problem), shared_(shared), consumer_(consumer) {}
+  JAX_ATTN_DEVICE ForwardProducts(Storage& shared, int consumer)
+      : shared_(shared), consumer_(consumer) {}
 
-  // Of this warp.
+  JAX_ATTN_DEVICE void await_keys() const { shared_.key_pipeline.wait(key_item_); }
+
+  JAX_ATTN_DEVICE void start_values(Out& out, Weights& weights) {
+    const auto values = operand(shared_.value[shared_.value_pipeline.stage(value_item_)].columns());
+    shared_.value_pipeline.wait(value_item_);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(out, weights, values);
+  }
+
+  template <int kStillRunning>
+  JAX_ATTN_DEVICE void finish_values(Out& out) {
+    finish_products<kStillRunning>(out);
+    release(shared_.value_pipeline, value_item_++);
+  }
+
+ protected:
+  // `query_tile()` is asked only if the queries are not in registers.
+  template <class QueryTile>
+  JAX_ATTN_DEVICE void multiply_keys(Scores& scores, QueryTile query_tile) {
+    const auto keys = operand(shared_.key[key_stage()].rows());
+    if constexpr (Tiles::kQueryInRegisters) {
+      start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_, keys);
+    } else {
+      const auto queries = operand(query_tile()->rows());
+      start_product<Into::kOverwrite, Tiles::kHeadSize>(
+          scores, Tiles::kHeadSize > 192 ? queries.unhoisted() : queries, keys);
+    }
+  }
+
+  JAX_ATTN_DEVICE void release_keys() { release(shared_.key_pipeline, key_item_++); }
+  JAX_ATTN_DEVICE int key_stage() const { return shared_.key_pipeline.stage(key_item_); }
+
+  // Of this consumer, and of this warp.
+  JAX_ATTN_DEVICE int first_row() const { return consumer_ * kWarpgroupRows; }
   JAX_ATTN_DEVICE int first_in_tile() const { return first_row() + warp_first_row(); }
+
+  Storage& shared_;
+  const int consumer_;
+  uint32_t key_item_ = 0;
+  uint32_t value_item_ = 0;
+  OnlyIf<Tiles::kQueryInRegisters, Operand<Element, Tiles::kHeadSize>> query_;
+
+ private:
+  JAX_ATTN_DEVICE static void release(Pipeline<Tiles::kStages>& pipeline, uint32_t item) {
+    kIsPaired<Tiles> ? pipeline.template release_in_cluster<2>(item) : pipeline.release(item);
+  }
+
+  template <class Side>
+  JAX_ATTN_DEVICE static Side operand(Side side) {
+    return kIsPaired<Tiles> ? side.in_cluster() : side;
+  }
+};
+
+// What else the main loop asks for: a task's queries, the logits of its scores, and its result. The
+// serving kernel has operations of its own for these.
+template <class Element, class Tiles>
+class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<Element, Tiles>> {
+  using Products = typename ForwardOperations::ForwardProducts;
+  using Products::consumer_, Products::first_in_tile, Products::first_row, Products::key_stage,
+      Products::shared_;
+
+ public:
+  using typename Products::Features, typename Products::Out, typename Products::Scores,
+      typename Products::Softmax, typename Products::Storage, typename Products::Weights;
+  using Params = ForwardParams;
+  using BetweenTasks = Absent;
+  static constexpr bool kHasLongTasks = true;  // see warp/long_sum.h
+
+  JAX_ATTN_DEVICE ForwardOperations(const Params& params, Storage& shared, int consumer)
+      : Products(shared, consumer), params_(params), problem_(params.problem) {}
+
+  // Whether this consumer has anything to multiply, and what it does otherwise.
+  JAX_ATTN_DEVICE bool attends(const gpu::Task& task) const { return ptx::uniform(task.steps) > 0; }
+  JAX_ATTN_DEVICE void sit_out(const gpu::Task&, const PingPong<Storage::kConsumers>&) const {}
 
   // Comes before a task's first `finish_scores`. Returns what turns its results into logits.
   JAX_ATTN_DEVICE float begin(const gpu::Task& task) {
@@ -40,28 +111,19 @@ class ForwardOperations {
     return remaining.magnitude;
   }
 
-  JAX_ATTN_DEVICE void await_queries() {
+  JAX_ATTN_DEVICE void await_queries(const gpu::Task&) {
     query_pipeline().wait(query_item_);
     if constexpr (Tiles::kQueryInRegisters) {
-      load(query_, query_tile(), 0);
+      load(this->query_, query_tile(), 0);
       query_pipeline().release(query_item_++);
     }
   }
-
-  JAX_ATTN_DEVICE void await_keys() const { shared_.key_pipeline.wait(key_item_); }
 
   // Of the keys that were awaited last.
   JAX_ATTN_DEVICE gpu::Step step() const { return ptx::load_shared(&shared_.steps[key_stage()]); }
 
   JAX_ATTN_DEVICE void start_scores(Scores& scores) {
-    const auto keys = operand(shared_.key[key_stage()].rows());
-    if constexpr (Tiles::kQueryInRegisters) {
-      start_product<Into::kOverwrite, Tiles::kHeadSize>(scores, query_, keys);
-    } else {
-      const auto queries = operand(query_tile().rows());
-      start_product<Into::kOverwrite, Tiles::kHeadSize>(
-          scores, Tiles::kHeadSize > 192 ? queries.unhoisted() : queries, keys);
-    }
+    this->multiply_keys(scores, [&] { return &query_tile(); });
   }
 
   // Runs the score hook and masks them, all beside the warpgroup's own products. Returns what
@@ -98,16 +160,22 @@ class ForwardOperations {
     return kept;
   }
 
-  JAX_ATTN_DEVICE void start_values(Out& out, Weights& weights) {
-    const auto values = operand(shared_.value[shared_.value_pipeline.stage(value_item_)].columns());
-    shared_.value_pipeline.wait(value_item_);
-    start_product<Into::kAccumulate, Tiles::kStreamed>(out, weights, values);
+  JAX_ATTN_DEVICE void drop_weights(Weights& weights, warp::ElementBits kept) const {
+    if (Features::has_dropout(problem_)) weights.keep_only(kept);
   }
 
-  template <int kStillRunning>
-  JAX_ATTN_DEVICE void finish_values(Out& out) {
-    finish_products<kStillRunning>(out);
-    release(shared_.value_pipeline, value_item_++);
+  template <class AwaitOutput>
+  JAX_ATTN_DEVICE void store(const gpu::Task& task, const Softmax& softmax, Out& out, BetweenTasks&,
+                             AwaitOutput await_output) const {
+    if constexpr (Tiles::kSplitsTail) await_output();
+    if (Tiles::kSplitsTail && ptx::uniform(task.is_part())) {
+      warp::store_part(problem_, params_.partials, task, first_in_tile(), softmax, out);
+    } else {
+      const warp::ForwardResult<Element> result(problem_, params_.buffers, task,
+                                                task.first_row + first_in_tile(), softmax);
+      if constexpr (!Tiles::kSplitsTail) await_output();
+      result.store_output(out);
+    }
   }
 
  private:
@@ -123,7 +191,7 @@ class ForwardOperations {
     if constexpr (!kLoadsFirst) finish_products<kStillRunning>(scores);
     if constexpr (Tiles::kStagesBias) load(bias, shared_.bias[key_stage()], first_row());
     if constexpr (kLoadsFirst) finish_products<kStillRunning>(scores);
-    release(shared_.key_pipeline, key_item_++);
+    this->release_keys();
     if constexpr (!Tiles::kQueryInRegisters) {
       query_pipeline().release_if(is_last, query_item_);
       query_item_ += is_last;
@@ -131,34 +199,16 @@ class ForwardOperations {
     return bias;
   }
 
-  JAX_ATTN_DEVICE static void release(Pipeline<Tiles::kStages>& pipeline, uint32_t item) {
-    kIsPaired<Tiles> ? pipeline.template release_in_cluster<2>(item) : pipeline.release(item);
-  }
-
-  template <class Side>
-  JAX_ATTN_DEVICE static Side operand(Side side) {
-    return kIsPaired<Tiles> ? side.in_cluster() : side;
-  }
-
-  JAX_ATTN_DEVICE int first_row() const { return consumer_ * kWarpgroupRows; }
-  JAX_ATTN_DEVICE int key_stage() const { return shared_.key_pipeline.stage(key_item_); }
   JAX_ATTN_DEVICE auto& query_pipeline() const { return shared_.query_pipelines[consumer_]; }
   JAX_ATTN_DEVICE const auto& query_tile() const {
     return shared_.query[consumer_][query_pipeline().stage(query_item_)];
   }
 
+  const Params& params_;
   const Problem& problem_;
-  Storage& shared_;
-  const int consumer_;
-
   float scale_;
   Interval unmasked_;  // the keys that need no mask in the present task
-
   uint32_t query_item_ = 0;
-  uint32_t key_item_ = 0;
-  uint32_t value_item_ = 0;
-
-  OnlyIf<Tiles::kQueryInRegisters, Operand<Element, Tiles::kHeadSize>> query_;
 };
 
 // The main loop, which puts those operations in order.
@@ -166,61 +216,61 @@ class ForwardOperations {
 // The loops over items end on a wait for products, needed or not. It shows ptxas that the warp has
 // converged after the stores' branches. Otherwise no descriptor stays in uniform registers, which
 // costs 7%.
-template <class Element, class Tiles>
+template <class Operations>
 class ForwardConsumer {
  public:
-  using Storage = ForwardStorage<Element, Tiles>;
+  using Storage = typename Operations::Storage;
 
-  JAX_ATTN_DEVICE ForwardConsumer(const ForwardParams& params, Storage& shared, int consumer)
-      : params_(params),
-        queue_(shared.queue),
-        operations_(params.problem, shared, consumer),
-        ping_pong_(consumer) {}
+  JAX_ATTN_DEVICE ForwardConsumer(const typename Operations::Params& params, Storage& shared,
+                                  int consumer)
+      : queue_(shared.queue), operations_(params, shared, consumer), ping_pong_(consumer) {}
 
   JAX_ATTN_DEVICE void run() {
+    BetweenTasks kept;
     while (queue_.has(item_)) {
-      if (has_keys(item_)) {
-        attend_while_items_have_keys();
+      if (attends(item_)) {
+        attend_while_items_have_keys(kept);
       } else {
+        operations_.sit_out(task(), ping_pong_);
         softmax_ = Softmax();
         out_.clear();
       }
-      finish_item([] {});
+      finish_item(kept, [] {});
       finish_products<0>();
     }
   }
 
  private:
-  using Operations = ForwardOperations<Element, Tiles>;
-  using Features = typename Tiles::Features;
   using Scores = typename Operations::Scores;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(kBias)>;
+  using Out = typename Operations::Out;
+  using Softmax = typename Operations::Softmax;
+  using BetweenTasks = typename Operations::BetweenTasks;
 
   // An item's last product shares a turn with the next one's first, and its result is stored beside
   // that. Only the last item of such a run is left to be finished.
-  JAX_ATTN_DEVICE void attend_while_items_have_keys() {
+  JAX_ATTN_DEVICE void attend_while_items_have_keys(BetweenTasks& kept) {
     Scores scores;
-    take_first_turn();
+    take_first_turn(item_);
     operations_.start_scores(scores);
     ping_pong_.signal();
     finish_products<0>(scores);
 #pragma unroll 1
     for (;;) {
       attend(scores);
-      if (!queue_.has(item_ + 1) || !has_keys(item_ + 1)) break;
-      take_first_turn();
+      if (!queue_.has(item_ + 1) || !attends(item_ + 1)) break;
+      take_first_turn(item_ + 1);
       operations_.start_values(out_, weights_);
       operations_.start_scores(scores);
       ping_pong_.signal();
-      finish_item([&] { operations_.template finish_values<1>(out_); });
+      finish_item(kept, [&] { operations_.template finish_values<1>(out_); });
       finish_products<0>(scores);
     }
     operations_.start_values(out_, weights_);
     operations_.template finish_values<0>(out_);
   }
 
-  JAX_ATTN_DEVICE void take_first_turn() {
-    operations_.await_queries();
+  JAX_ATTN_DEVICE void take_first_turn(uint32_t item) {
+    operations_.await_queries(queue_[item]);
     operations_.await_keys();
     ping_pong_.wait();
   }
@@ -234,14 +284,14 @@ class ForwardConsumer {
     warp::ElementBits kept =
         operations_.template finish_scores<0>(first_scores, task(), operations_.step(), steps == 1);
     softmax_.absorb_first(first_scores, weights_);
-    drop_weights(kept);
+    operations_.drop_weights(weights_, kept);
     out_.clear();
 
     // At this size a softmax only just fits beside the other consumer's turn. So the next keys are
     // awaited beside the products, and ptxas begins the exponentials there too: 6% in all.
-    constexpr bool kAwaitsEarly = Tiles::kValueSize == 128;
+    constexpr bool kAwaitsEarly = Out::kColumns == 128;
     if (kAwaitsEarly && steps > 1) operations_.await_keys();
-    typename Softmax::template EarlierOutput<typename Operations::Out> earlier;
+    typename Softmax::template EarlierOutput<Out> earlier;
     using RunEnd = typename Softmax::RunEnd;
     uint32_t left = steps - 1;
 #pragma unroll 1
@@ -259,54 +309,38 @@ class ForwardConsumer {
         if (kAwaitsEarly && left > 1) operations_.await_keys();
         operations_.template finish_values<0>(out_);
         softmax_.absorb(scores, weights_, out_);
-        drop_weights(kept);
-      } while (RunEnd::goes_on(--left));
-      if (const RunEnd end{left, ptx::uniform(task().steps) - 1u}) [[unlikely]]
-        softmax_.end_run(end, out_, earlier);
+        operations_.drop_weights(weights_, kept);
+      } while (Operations::kHasLongTasks ? RunEnd::goes_on(--left) : --left > 0);
+      if constexpr (Operations::kHasLongTasks) {
+        if (const RunEnd end{left, ptx::uniform(task().steps) - 1u}) [[unlikely]]
+          softmax_.end_run(end, out_, earlier);
+      }
     }
   }
 
   template <class AwaitOutput>
-  JAX_ATTN_DEVICE void finish_item(AwaitOutput await_output) {
-    const Problem& problem = params_.problem;
-    if constexpr (Tiles::kSplitsTail) await_output();
-    if (Tiles::kSplitsTail && ptx::uniform(task().is_part())) {
-      warp::store_part(problem, params_.partials, task(), operations_.first_in_tile(), softmax_,
-                       out_);
-    } else {
-      const warp::ForwardResult<Element> result(problem, params_.buffers, task(),
-                                                task().first_row + operations_.first_in_tile(),
-                                                softmax_);
-      if constexpr (!Tiles::kSplitsTail) await_output();
-      result.store_output(out_);
-    }
+  JAX_ATTN_DEVICE void finish_item(BetweenTasks& kept, AwaitOutput await_output) {
+    operations_.store(task(), softmax_, out_, kept, await_output);
     queue_.pop(item_++);
   }
 
-  JAX_ATTN_DEVICE void drop_weights(warp::ElementBits kept) {
-    if (Features::has_dropout(params_.problem)) weights_.keep_only(kept);
-  }
+  JAX_ATTN_DEVICE const auto& task() const { return queue_[item_]; }
+  JAX_ATTN_DEVICE bool attends(uint32_t item) const { return operations_.attends(queue_[item]); }
 
-  JAX_ATTN_DEVICE const gpu::Task& task() const { return queue_[item_]; }
-  JAX_ATTN_DEVICE bool has_keys(uint32_t item) const {
-    return ptx::uniform(queue_[item].steps) > 0;
-  }
-
-  const ForwardParams& params_;
-  WorkQueue& queue_;
+  decltype(Storage::queue)& queue_;
   Operations operations_;
   const PingPong<Storage::kConsumers> ping_pong_;
   uint32_t item_ = 0;
 
   Softmax softmax_;
   typename Operations::Weights weights_;
-  typename Operations::Out out_;
+  Out out_;
 };
 
 template <class Element, class Tiles>
 JAX_ATTN_DEVICE void run_kernel(Forward<Element, Tiles>, const ForwardParams& params) {
   run_specialised_block<ForwardRoles<Tiles>, ForwardProducer<Element, Tiles>,
-                        ForwardConsumer<Element, Tiles>>(params);
+                        ForwardConsumer<ForwardOperations<Element, Tiles>>>(params);
 }
 
 }  // namespace jax_attn::sm90

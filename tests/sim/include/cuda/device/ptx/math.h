@@ -58,6 +58,11 @@ inline float reciprocal(float x) { return sim::flush_to_zero(1.0f / sim::flush_t
 inline float reciprocal_square_root(float x) { return 1.0 / __builtin_sqrt(x); }
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
+inline float add_unfused(float a, float b) {
+  asm("" : "+m"(a), "+m"(b));
+  return a + b;
+}
+
 inline float max(float a, float b) { return sim::finished(a) != a || sim::finished(b) > a ? b : a; }
 inline float min(float a, float b) { return -max(-a, -b); }
 
@@ -94,6 +99,9 @@ inline uint32_t pack_float8(float a, float b, float c, float d) {
   return round(a) | round(b) << 8 | round(c) << 16 | round(d) << 24;
 }
 
+// As before Ada, since a GPU at hand can show the other.
+inline constexpr bool kWidensFloat8 = false;
+
 inline uint32_t widen_float8(uint32_t word, int half) {
   return pack<Float16>(sim::widen_float8(word >> 16 * half),
                        sim::widen_float8(word >> (16 * half + 8)));
@@ -112,6 +120,21 @@ template <class Element>
 uint32_t add_pairs(uint32_t a, uint32_t b) {
   return pack<Element>(widen<Element>(a, 0) + widen<Element>(b, 0),
                        widen<Element>(a, 1) + widen<Element>(b, 1));
+}
+
+template <class Element>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return pack<Element>(widen<Element>(a, 0) * widen<Element>(b, 0),
+                       widen<Element>(a, 1) * widen<Element>(b, 1));
+}
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const uint8_t byte = (uint64_t{high} << 32 | low) >> 8 * (selector & 7);
+    word |= (selector & 8 ? 0xffu * (byte >> 7) : byte) << 8 * i;
+  }
+  return word;
 }
 
 inline uint16_t exp2_bfloat16(uint16_t bits) {

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jax_attn._mlp import float8
+from jax_attn._spec import float8
 from jax_attn._spec.operands import ceil_div
 
 MXFP8_BLOCK, NVFP4_BLOCK = 32, 16

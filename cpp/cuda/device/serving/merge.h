@@ -1,0 +1,66 @@
+// Merges the parts of the rows whose keys were split, in their order. A warp takes a row.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/serving/result.h"
+#include "gpu/merge.h"
+
+namespace jax_attn::serving {
+
+// One lane's four channels of a row.
+template <class Element>
+JAX_ATTN_DEVICE void merge_channels(const Params& params, const Listed& row, int channel) {
+  constexpr int kInFlight = 8;
+  const Problem& problem = params.problem;
+  const int parts = row.cut.parts;
+  const int64_t first_place = row.cut.first_partial_row + row.index * parts;
+  OrderedMerger merger;
+  float totals[4] = {};
+#pragma unroll 1
+  for (int first = 0; first < parts; first += kInFlight) {
+    gpu::LanePart loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int64_t place = first_place + lesser(first + i, parts - 1);
+      loaded[i] = {*reinterpret_cast<const gpu::LaneChannels*>(
+                       params.partials.outs + place * problem.value_head_size + channel),
+                   params.partials.log_sums[place]};
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i >= parts) continue;
+      const OrderedMerger::Weights weights = merger.absorb(loaded[i].log_sum);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) totals[j] = weights.merge(totals[j], loaded[i].out.values[j]);
+    }
+  }
+
+  const uint32_t rows = row.request.rows(problem);
+  const ResultRow result = row.request.result(problem, row.index / rows, row.index % rows);
+  LogSum log_sum;
+  float factor = merger.finish(log_sum);
+  factor *= result.complete(problem, log_sum);
+  if (channel == 0) result.store_log_sum(problem, params.buffers, log_sum);
+  const auto scaled = [&](int j) { return factor == 0.0f ? 0.0f : totals[j] * factor; };
+  Element* const target =
+      static_cast<Element*>(params.buffers.out) + result.out_offset(problem) + channel;
+  warp::store_pair(target, scaled(0), scaled(1));
+  warp::store_pair(target + 2, scaled(2), scaled(3));
+}
+
+template <class Element>
+JAX_ATTN_DEVICE void run_kernel(MergeParts<Element>, const Params& params) {
+  ptx::wait_for_previous_kernel();
+  const int rows = params.tables.totals->counts[PlanTables::kSplitRows];
+  for (int after = ptx::block_index() * kPassWarps + warp::index(); after < rows;
+       after += ptx::block_count() * kPassWarps) {
+    const Listed row = Listed::find(params, PlanTables::kSplitRows, after);
+    for (int channel = 4 * warp::lane(); channel < params.problem.value_head_size;
+         channel += 4 * warp::kThreads) {
+      merge_channels<Element>(params, row, channel);
+    }
+  }
+}
+
+}  // namespace jax_attn::serving

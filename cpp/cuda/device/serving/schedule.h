@@ -1,0 +1,105 @@
+// How a warp gets its block's next work from the plan.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/ptx/memory.h"
+#include "cuda/device/serving/config.h"
+#include "cuda/device/warp/lanes.h"
+
+namespace jax_attn::serving {
+
+// The request to which an element of one of the plan's lists belongs.
+struct Listed {
+  Request request;
+  PlanTables::Cut cut;
+  uint32_t index;  // among the request's own
+
+  // `after` counts the elements that follow it. In each round of the search the lanes try 32
+  // places.
+  JAX_ATTN_DEVICE static Listed find(const Params& params, int list, int after) {
+    const PlanTables& tables = params.tables;
+    const int* const counts = tables.counts_of(list);
+    Interval places{0, tables.requests};
+    int count;
+    do {
+      const int stride = ceil_div(places.size(), warp::kThreads);
+      const int tried = counts[lesser(places.begin + (warp::lane() + 1) * stride, places.end) - 1];
+      const int passed = count_ones(ptx::ballot(tried <= after));
+      count = ptx::shuffle(tried, passed);
+      places = Interval::of_size(places.begin + passed * stride, stride).intersect(places);
+    } while (places.size() > 1);
+    return {Request::at(params.problem, tables.requests - 1 - places.begin),
+            tables.cuts[places.begin], uint32_t(count - 1 - after)};
+  }
+};
+
+// A task's keys are summed in runs, which lie at multiples of `run_keys` and are merged in float32.
+// That keeps a long sum from drifting (see warp/long_sum.h), and makes a reproducible one. To a
+// main loop each run is a task, and most tasks have only one.
+struct Run : ServingTask {
+  int keys_end;  // of the whole task
+  int steps;
+  bool is_first;
+  bool is_merged;
+
+  JAX_ATTN_DEVICE bool is_last() const { return keys.end == keys_end; }
+
+  template <int kTileKeys>
+  JAX_ATTN_DEVICE int first_key() const {
+    return uint32_t(keys.begin) / kTileKeys * kTileKeys;
+  }
+
+  // What is read only once had better leave L2 first.
+  JAX_ATTN_DEVICE bool has_its_keys_alone(const Params& params) const {
+    return request.rows(params.problem) <= params.shape.tile_rows;
+  }
+
+  // Becomes the block's next, by a whole warp. Returns false if there is none.
+  JAX_ATTN_DEVICE bool advance(const Params& params) {
+    is_first = is_last();
+    if (is_first && !claim(params)) return false;
+    if (is_first) keys_end = keys.end;
+    if (!is_first) keys.begin = keys.end;
+    keys.end = lesser((keys.begin | (params.run_keys - 1)) + 1, keys_end);
+    steps = aligned_tiles(keys, params.shape.tile_keys).size();
+    is_merged = !is_first || !is_last() || (params.problem.reproducible && !is_part());
+    return true;
+  }
+
+ private:
+  // From the block's own queue and, once that is empty, from the other.
+  JAX_ATTN_DEVICE bool claim(const Params& params) {
+    PlanTables::Totals& totals = *params.tables.totals;
+    const auto take_from = [&](int list) {
+      return ptx::shuffle(warp::lane() == 0 ? ptx::fetch_add(totals.counts + list, -1) - 1 : 0, 0);
+    };
+    int list = ptx::block_index() < totals.prefill_workers ? PlanTables::kPrefillTasks
+                                                           : PlanTables::kDecodingTasks;
+    int after = take_from(list);
+    if (after < 0) after = take_from(list ^= 1);
+    if (after < 0) return false;
+    become(params, Listed::find(params, list, after));
+    return true;
+  }
+
+  // Tasks that run at the same time are the tiles of one head, which read the same keys, or else
+  // neighbouring heads, which read the same pages.
+  JAX_ATTN_DEVICE void become(const Params& params, const Listed& found) {
+    const Problem& problem = params.problem;
+    const int all_rows = found.request.rows(problem);
+    const uint32_t tiles = ceil_div<uint32_t>(all_rows, params.shape.tile_rows),
+                   head_and_part = found.index / tiles;
+    static_cast<ServingTask&>(*this) =
+        whole(problem, found.request, head_and_part % problem.key_heads, found.index % tiles,
+              params.shape.tile_rows);
+    if (found.cut.parts == 1) return;
+    const int part = head_and_part / problem.key_heads;
+    parts = found.cut.parts;
+    first_partial_row =
+        found.cut.first_partial_row + (key_head * all_rows + rows.begin) * parts + part;
+    keys = RequestSplit::keys_of_part(problem, *this, params.shape.tile_keys, part);
+  }
+};
+
+}  // namespace jax_attn::serving

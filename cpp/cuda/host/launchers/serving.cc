@@ -1,0 +1,178 @@
+// The serving kernels of both families: which calls they take, and the passes around them.
+
+#include "core/decoding.h"
+#include "cuda/device/sm80/serving_config.h"
+#include "cuda/device/sm90/serving/config.h"
+#include "cuda/host/launchers/launchers.h"
+#include "cuda/host/launchers/variants.h"
+#include "gpu/host/splitting.h"
+
+namespace jax_attn::cuda {
+
+namespace {
+
+// Other kernels can take the remaining calls too. These are faster where a group's heads fill a
+// tile that its queries alone would not, and the cache is long enough to pay for planning.
+bool gains_from_serving(const Problem& problem, int most_queries) {
+  constexpr int kMinKeys = 1024, kMinKeysOfAQuery = 4;
+  if (problem.is_packed() || !has_countable_rows(problem) || !has_countable_cache(problem))
+    return false;
+  const bool is_decoding = problem.queries <= kMaxDecodingQueries;
+  if (problem.pages && !is_decoding) return true;
+  if (problem.queries > most_queries || problem.keys < kMinKeysOfAQuery * problem.queries)
+    return false;
+  if (problem.reproducible) return is_decoding;  // whatever the cache's capacity
+  return problem.keys >= kMinKeys && problem.group_size() > 1 &&
+         problem.queries * problem.group_size() > warp::kRows;
+}
+
+// The most partial results that a plan may use. It does with fewer than it would like.
+int partial_rows(const Problem& problem, int tile_rows, int tile_keys, int workers) {
+  const int most_parts = problem.reproducible
+                             ? ceil_div(problem.keys, ServingShape::kReproducibleRun)
+                             : ceil_div(problem.keys, tile_keys) / 2;
+  const int64_t rows = int64_t{problem.batch} * problem.queries * problem.query_heads;
+  return most_parts < 2
+             ? 0
+             : lesser<int64_t>(rows * most_parts, ServingShape::kMaxWaves * workers * tile_rows);
+}
+
+// Calls `launch_main(params)` between the plan and the merge.
+template <class Element, class Tiles, class LaunchMain>
+void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, int workers,
+                     Context context, LaunchMain launch_main) {
+  using serving::PlanTables;
+  const auto array = [&](const void* data, const Quantisation& quantisation, int channels) {
+    return serving::CacheArray{static_cast<const uint8_t*>(data),
+                               quantisation.row_bytes(channels, sizeof(Element)), quantisation};
+  };
+  const int requests =
+      gpu::checked_work_count(int64_t{problem.batch} * Request::per_entry(problem));
+  const int partials = partial_rows(problem, Tiles::kHeld, Tiles::kStreamed, workers);
+  gpu::Workspace& workspace = context.workspace;
+  const serving::Params params{
+      .problem = problem,
+      .buffers = buffers,
+      .cache = {array(buffers.key, problem.key_quantisation, problem.head_size),
+                array(buffers.value, problem.value_quantisation, problem.value_head_size)},
+      .shape = {Tiles::kHeld, Tiles::kStreamed, workers, partials},
+      .run_keys = problem.reproducible ? ServingShape::kReproducibleRun : warp::kRunTerms<Element>,
+      .tables = {requests, workspace.take<PlanTables::Totals>(1),
+                 workspace.take<int>(int64_t{PlanTables::kLists} * requests),
+                 workspace.take<PlanTables::Cut>(requests)},
+      .partials = gpu::take_partials(workspace, problem, partials)};
+
+  context.launch<serving::MakePlan>(1, params);
+  launch_main(context, params);
+  if (partials == 0) return;
+  constexpr int kMergingBlocks = 2;  // on a multiprocessor
+  const int64_t most_rows =
+      lesser<int64_t>(int64_t{problem.batch} * problem.queries * problem.query_heads, partials / 2);
+  context.launch<serving::MergeParts<Element>>(
+      lesser<int64_t>(ceil_div<int64_t>(most_rows, serving::kPassWarps),
+                      kMergingBlocks * context.device.multiprocessors),
+      params);
+}
+
+// A program that was exported with the workspace of another kernel stays with that one.
+template <class Launcher>
+bool launch_if_there_is_room(const Problem& problem, const Context& context, Launcher launcher) {
+  if (!needs_serving(problem) && !context.has_room_for(launcher)) return false;
+  launcher(context);
+  return true;
+}
+
+// Of an array that is not quantised. With their heads first, pages are rows of a single head.
+TensorMap map_of_cache(const Problem& problem, const void* data, int channels,
+                       const Context& context) {
+  const int tokens = problem.key_batch * problem.stored_keys(), heads = problem.key_heads;
+  const Layout layout = problem.heads_first ? Layout{1, tokens * heads, 1, channels}
+                                            : Layout{1, tokens, heads, channels};
+  return context.tensor_map({data, layout, Pages::kSizeMultiple});
+}
+
+template <class Element, class Tiles>
+void launch_on_hopper(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  const int workers = context.device.multiprocessors;
+  plan_and_launch<Element, Tiles>(
+      problem, buffers, workers, context, [&](const Context& own, const serving::Params& common) {
+        sm90::ServingParams params{.common = common};
+        if (!problem.key_quantisation)
+          params.maps[serving::kKeys] = map_of_cache(problem, buffers.key, problem.head_size, own);
+        if (!problem.value_quantisation)
+          params.maps[serving::kValues] =
+              map_of_cache(problem, buffers.value, problem.value_head_size, own);
+        own.launch<sm90::Serve<Element, Tiles>>(workers, params);
+      });
+}
+
+template <class Tiles>
+void launch_portable(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  const Device& device = context.device;
+  const int workers = device.multiprocessors * lesser(device.resident_blocks(Tiles::kSharedBytes),
+                                                      Tiles::kMaxResidentBlocks);
+  plan_and_launch<typename Tiles::Element, Tiles>(
+      problem, buffers, workers, context, [&](const Context& own, const serving::Params& params) {
+        own.launch<sm80::Serve<Tiles>>(workers, params);
+      });
+}
+
+template <class Math>
+bool serve_in(const Problem& problem, const ForwardBuffers& buffers, const Context& context) {
+  return launch_if_there_is_room(problem, context, [&](const Context& own) {
+    with_variant(
+        sm80::ServingVariants<Math>{}, [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
+        [&]<class Tiles>(Tiles) { launch_portable<Tiles>(problem, buffers, own); });
+  });
+}
+
+}  // namespace
+
+bool sm90_serving(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  constexpr int kMostQueries = 256;
+  if (!needs_serving(problem) && !gains_from_serving(problem, kMostQueries)) return false;
+  const auto fits = [&]<class Tiles>(Tiles) {
+    return holds<Tiles>(problem) && (Tiles::kConverts || !(problem.features & kQuantisedCache));
+  };
+  return launch_if_there_is_room(problem, context, [&](const Context& own) {
+    with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+      with_variant(sm90::ServingVariants{}, fits, [&]<class Tiles>(Tiles) {
+        launch_on_hopper<Element, Tiles>(problem, buffers, own);
+      });
+    });
+  });
+}
+
+bool sm80_serving(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  // The wide decoding kernel has the same 64 rows, and the Blackwell one is faster at arithmetic.
+  constexpr int kMostQueries = 64;
+  const bool has_better = (problem.queries <= kMaxDecodingQueries && !problem.reproducible) ||
+                          (!problem.pages && context.chosen_family == kSm100);
+  if (!needs_serving(problem) && (has_better || !gains_from_serving(problem, kMostQueries)))
+    return false;
+  bool is_launched = false;
+  with_arithmetic(
+      problem, [&]<class Math>(Math) { is_launched = serve_in<Math>(problem, buffers, context); });
+  return is_launched;
+}
+
+Plan append(const AppendCall& call, const Context& context) {
+  const auto blocks = [&](int lanes) {
+    return ceil_div<int64_t>(int64_t{call.row_count()} * lanes, serving::kPassThreads);
+  };
+  if (!call.quantisation) {
+    if (call.row_bytes() % warp::kChunkBytes != 0)
+      return Plan::refused("a row must be a multiple of 16 bytes");
+    context.launch<serving::AppendRows>(blocks(call.row_bytes() / warp::kChunkBytes), call);
+    return {"append"};
+  }
+  const int lanes = serving::lanes_of_quantised_row(call.head_size);
+  if (call.head_size % kNvFloat4Block != 0 || lanes > warp::kThreads)
+    return Plan::refused("a quantised row must be a multiple of 16 channels, up to 512");
+  with_element(call.element_type, [&]<class Element>(Element) {
+    context.launch<serving::AppendQuantised<Element>>(blocks(lanes), call);
+  });
+  return {"quantising append"};
+}
+
+}  // namespace jax_attn::cuda
