@@ -63,8 +63,7 @@ struct AppendCall {
 
   // Of an 8-bit row whose scale is not computed.
   JAX_ATTN_INLINE float fixed_scale(const Target& target) const {
-    return quantisation.scales ? static_cast<const float*>(quantisation.scales)[target.scale_row]
-                               : 1.0f;
+    return static_cast<const float*>(quantisation.scales)[target.scale_row];
   }
 };
 

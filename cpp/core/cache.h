@@ -37,7 +37,7 @@ struct RowStrides {
 struct Quantisation {
   CacheFormat format;
 
-  // A row of these is one float or, in NVFP4, an E4M3 for each block. Null stands for scales of 1.
+  // A row of these is one float or, in NVFP4, an E4M3 for each block.
   const void* scales;
   RowStrides scale_strides;
 

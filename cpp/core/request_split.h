@@ -21,8 +21,13 @@ struct ServingShape {
   // A request alone is cut into parts for at most so many waves.
   static constexpr int kMaxWaves = 3;
 
+  // A part reads a few times the bytes that its partial results take.
+  static constexpr int kFewestPartKeys = 256, kFewestPartKeysOfARow = 4;
+
   int tile_rows;
   int tile_keys;
+  int task_heads;         // neighbouring key heads, which divide all
+  Interval request_rows;  // a request with fewer or more is left to another launch
   int workers;
   int partial_rows;  // that there is room for
 };
@@ -43,13 +48,14 @@ struct Load {
   JAX_ATTN_INLINE static Load of(const Problem& problem, const Request& request,
                                  ServingShape shape) {
     const int rows = request.rows(problem), tiles = ceil_div(rows, shape.tile_rows);
+    if (!shape.request_rows.contains(rows)) return {};
     const auto steps_of = [&](Interval own) {
       return aligned_tiles(request.keys_of(problem, own.intersect({0, rows})), shape.tile_keys)
           .size();
     };
     const int first = steps_of({0, shape.tile_rows}),
               last = steps_of({rows - shape.tile_rows, rows});
-    const int tasks = tiles * problem.key_heads, steps = greater(first, last);
+    const int tasks = tiles * (problem.key_heads / shape.task_heads), steps = greater(first, last);
     const int runs =
         aligned_tiles(request.keys_of(problem, {0, rows}), shape.kReproducibleRun).size();
     return {rows,  tasks,
@@ -75,9 +81,10 @@ class RequestSplit {
 
   // `cost_left` is that of this request and all that start after it.
   JAX_ATTN_INLINE int parts_of(Load load, float cost_left) const {
-    // A part reads a few times the bytes that its partial results take.
-    const int fewest_steps = greater(lesser(load.rows, shape_.tile_rows) / 32, 2);
-    const int most = greater(load.steps / fewest_steps, 1);
+    const int fewest_keys =
+        greater(lesser(load.rows, shape_.tile_rows) * shape_.kFewestPartKeysOfARow,
+                int{shape_.kFewestPartKeys});
+    const int most = greater(load.steps * shape_.tile_keys / fewest_keys, 1);
     int parts =
         even_parts_ ? lesser(even_parts_, most) : guided(load, cost_left / shape_.workers, most);
     if (problem_.reproducible && parts > 1) parts = load.runs;

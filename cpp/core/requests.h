@@ -66,17 +66,6 @@ struct Request {
     return {entry, first_query + int(row / group), key_head * group + int(row % group)};
   }
 
-  // The one word that `place_of` needs from memory, apart so that it can be asked for early.
-  JAX_ATTN_INLINE int look_up(const Problem& problem, int key) const {
-    return problem.pages ? problem.pages.id_at(sequence, key) : 0;
-  }
-
-  // A page id out of range acts as the nearest that exists.
-  JAX_ATTN_INLINE CachePlace place_of(const Problem& problem, uint32_t key, int page_id) const {
-    if (!problem.pages) return {pool, 0, int(key)};
-    return {pool, clamp(page_id, 0, problem.pages.count - 1), int(key % problem.pages.size)};
-  }
-
  private:
   JAX_ATTN_INLINE static Request padding(int entry, Interval queries) {
     return {entry, 0, 0, queries.begin, {queries.size(), 0, 0, 0}};
@@ -112,6 +101,36 @@ struct Request {
       band.upper = lesser(band.upper, first_new);
     }
   }
+};
+
+// Where a request's keys lie. A contiguous cache needs no branch: it has a page size of zero.
+class KeyFinder {
+ public:
+  struct Key {
+    int page_id;  // as the table has it
+    int slot;
+  };
+
+  JAX_ATTN_INLINE KeyFinder(const Problem& problem, const Request& request)
+      : pages_(problem.pages),
+        ids_(pages_.table + int64_t{request.sequence} * pages_.per_entry),
+        pool_(request.pool) {}
+
+  // This has the one load, and stands apart so that it can be asked for early.
+  JAX_ATTN_INLINE Key look_up(int key) const {
+    const int index = pages_.by_size.divide(key);
+    return {pages_ ? ids_[index] : 0, key - index * pages_.size};
+  }
+
+  // A page id out of range acts as the nearest that exists.
+  JAX_ATTN_INLINE CachePlace place_of(Key key) const {
+    return {pool_, greater(lesser(key.page_id, pages_.count - 1), 0), key.slot};
+  }
+
+ private:
+  const Pages& pages_;
+  const int32_t* ids_;
+  int pool_;
 };
 
 // The indices of the tiles that overlap `keys`. Tiles lie at multiples of their size, so that they

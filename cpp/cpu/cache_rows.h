@@ -37,8 +37,7 @@ struct CacheRows {
                       scale_row * (channels / kNvFloat4Block),
                   floats);
     } else {
-      const float scale =
-          quantisation.scales ? static_cast<const float*>(quantisation.scales)[scale_row] : 1.0f;
+      const float scale = static_cast<const float*>(quantisation.scales)[scale_row];
       if (quantisation.format == CacheFormat::kFloat8) {
         for (int i = 0; i < channels; ++i) floats[i] = cache_format::from_float8(bytes[i]) * scale;
       } else {

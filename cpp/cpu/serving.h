@@ -101,10 +101,8 @@ class ServingTile {
   // The rows of one head lie far apart, and on pages where no hardware prefetcher would look.
   void read_cache(Interval keys) {
     constexpr int kKeysAhead = 8;
-    const Request& request = task_.request;
-    const auto place_of = [&](int key) {
-      return request.place_of(problem_, key, request.look_up(problem_, key));
-    };
+    const KeyFinder finder(problem_, task_.request);
+    const auto place_of = [&](int key) { return finder.place_of(finder.look_up(key)); };
     for (int key = keys.begin; key < keys.end; ++key) {
       const CachePlace place = place_of(key),
                        upcoming = place_of(lesser(key + kKeysAhead, task_.keys.end - 1));

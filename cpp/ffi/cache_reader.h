@@ -46,8 +46,8 @@ class CacheReader {
   // Each axis of the scales is whole or 1, but for the last.
   Quantisation quantisation(const std::optional<NamedBuffer>& scales) const {
     const bool in_blocks = format() == CacheFormat::kNvFloat4;
-    if (scales ? format() == CacheFormat::kUnquantised : in_blocks) {
-      reject("NVFP4 needs scales, and a cache that is not quantised takes none");
+    if (!scales != (format() == CacheFormat::kUnquantised)) {
+      reject("a quantised cache needs scales, and any other takes none");
     }
     if (!scales) return {format()};
     const Sizes own = sizes_of(*scales);

@@ -187,7 +187,6 @@ class Decoder : public Reader {
     problem.cache_strides = values.strides();
     problem.key_quantisation = keys.quantisation(if_given("key_scales"));
     problem.value_quantisation = values.quantisation(if_given("value_scales"));
-    if (problem.key_quantisation || problem.value_quantisation) problem.features |= kQuantisedCache;
     if (page_table_) read_pages(values);
     if (!page_table_ && !needs_serving(problem)) return;
     if (problem.key_offsets || problem.has_pattern() || problem.bias || problem.dropout) {

@@ -56,7 +56,11 @@ class Stored(NamedTuple):
             )
 
     def as_operands(self, side: str, *, has_pages: bool, heads_first: bool = False) -> Arrays:
-        named = {f"{side}_pools": self.values, f"{side}_scales": self.scales}
+        is_bare = self.scales is None and cache.format_of(self.values)
+        named = {
+            f"{side}_pools": self.values,
+            f"{side}_scales": jnp.float32(1) if is_bare else self.scales,
+        }
         return {
             name: cache.as_pools(
                 arguments.rank4(x, side), has_pages=has_pages, heads_first=heads_first

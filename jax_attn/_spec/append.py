@@ -22,7 +22,7 @@ def result_names(options: AppendOptions) -> tuple[str, ...]:
 @over_outer_batch_axes("key_pools")
 def append(operands: Arrays, options: AppendOptions) -> Arrays:
     """The pages go by the names of the keys', whichever they hold."""
-    pools, rows, scales = operands["key_pools"], operands["new"], operands.get("key_scales")
+    pools, rows = operands["key_pools"], operands["new"]
     pool = positions(pools.shape[0])[:, None]
     page, slot, exists = jax.vmap(_places, (0, 0, 0, None, None))(
         *(
@@ -41,9 +41,9 @@ def append(operands: Arrays, options: AppendOptions) -> Arrays:
     format = cache.format_of(pools)
     if not format:
         return {"key_pools": written(pools, rows)}
-    if scales is None or not options.computes_scales:
-        index = None if scales is None else cache.index_of(scales, pool, page, slot)
-        fixed = jnp.float32(1) if scales is None else scales.at[index].get(mode="clip")
+    scales = operands["key_scales"]
+    if not options.computes_scales:
+        fixed = scales.at[cache.index_of(scales, pool, page, slot)].get(mode="clip")
         return {"key_pools": written(pools, cache.in_8_bits(rows, fixed, format))}
     if format == "nvfp4":
         values, own = cache.quantise(rows, format)

@@ -112,7 +112,8 @@ def _as_cuda_graph(torch: Any, start: Callable[[], dict[str, Any]]) -> Callable[
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         results = start()
 
-    def replay() -> dict[str, Any]:
+    # The graph knows its inputs only by their addresses, and `start` keeps them alive.
+    def replay(_: object = start) -> dict[str, Any]:
         graph.replay()
         return results
 

@@ -24,8 +24,8 @@ from jax_attn._spec.operands import Arrays
 MODE = "decoding"
 READING = "reading memory"
 
-# One call is shorter than Python takes to start it. Each takes the last one's output for queries.
-_CHAINED_CALLS = 16
+# One call is shorter than Python takes to start it.
+_CHAINED_CALLS, _CHAINED_PREFILLS = 16, 8
 _CHECKED_QUERIES = 8
 _READ_BYTES = {"cpu": 2**28, "gpu": 2**32}
 
@@ -70,13 +70,12 @@ class Decoding:
         return np.cumsum([0, *counts], dtype=np.int32)
 
     @property
+    def is_prefill(self) -> bool:
+        return bool(np.diff(self.offsets).max() * self.heads > 128 * self.key_heads)
+
+    @property
     def calls(self) -> int:
-        """In a chain. Where arithmetic sets the pace, outputs are too smooth for queries."""
-        return (
-            _CHAINED_CALLS
-            if np.diff(self.offsets).max() * self.heads <= 128 * self.key_heads
-            else 1
-        )
+        return _CHAINED_PREFILLS if self.is_prefill else _CHAINED_CALLS
 
     @property
     def live_bytes(self) -> int:
@@ -146,16 +145,24 @@ def _stock(implementation: Any, workload: Decoding, query: Array, cache: Arrays)
 def chain(
     attend: Callable[..., Array], _: Any, workload: Decoding, query: Array, cache: Arrays
 ) -> Runner:
-    calls = functools.partial(_chained, functools.partial(attend, workload), workload.calls)
+    calls = functools.partial(
+        _chained, functools.partial(attend, workload), workload, jax.lax.optimization_barrier
+    )
     compiled = jax.jit(calls).lower(query, cache).compile()
     return Runner(lambda: compiled(query, cache), jax.block_until_ready, np.asarray)
 
 
-def _chained(attend: Attend, calls: int, query: Array, cache: Arrays) -> Arrays:
-    first = last = attend(query, cache)
-    for _ in range(calls - 1):
-        last = attend(last, cache)
-    return {"out": first} | ({"last": last} if calls > 1 else {})
+def _chained(
+    attend: Attend, workload: Decoding, in_order: Callable[[Any], Any], query: Array, cache: Arrays
+) -> dict[str, Any]:
+    """Each call takes the last one's output for queries. But such smooth ones would save power, so
+    prefill takes the first again, and `in_order` keeps the calls from being merged."""
+    outs = []
+    for _ in range(workload.calls):
+        out = attend(query, cache)
+        query, out = in_order((query, out)) if workload.is_prefill else (out, out)
+        outs.append(out)
+    return {"out": outs[0], "later": outs[1:] if workload.is_prefill else outs[-1]}
 
 
 def _flash_attention(module: Any, workload: Decoding, query: Array, cache: Arrays) -> Runner:
@@ -173,7 +180,7 @@ def _flash_attention(module: Any, workload: Decoding, query: Array, cache: Array
             **ragged if workload.given_as == "ragged" else {},
         )
 
-    return torch_runner(torch, lambda: _chained(attend, workload.calls, *inputs), in_graph=True)
+    return torch_runner(torch, lambda: _chained(attend, workload, tuple, *inputs), in_graph=True)
 
 
 # Each takes its module, the workload, the queries and the cache as it is given.

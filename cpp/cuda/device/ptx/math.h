@@ -146,7 +146,11 @@ inline constexpr bool kWidensFloat8 = true;
 // The low (0) or the high (1) two of those four, as a pair of float16.
 JAX_ATTN_DEVICE uint32_t widen_float8(uint32_t word, int half) {
   uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(word >> 16 * half)));
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;"
+      : "=h"(halves[0]), "=h"(halves[1])
+      : "r"(word));  // a shift would stay one
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[half]));
   return pair;
 }
 

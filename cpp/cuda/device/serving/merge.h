@@ -49,18 +49,20 @@ JAX_ATTN_DEVICE void merge_channels(const Params& params, const Listed& row, int
   warp::store_pair(target + 2, scaled(2), scaled(3));
 }
 
+// The main kernel lets this one start only once the plan is complete.
 template <class Element>
 JAX_ATTN_DEVICE void run_kernel(MergeParts<Element>, const Params& params) {
-  ptx::wait_for_previous_kernel();
   const int rows = params.tables.totals->counts[PlanTables::kSplitRows];
   for (int after = ptx::block_index() * kPassWarps + warp::index(); after < rows;
        after += ptx::block_count() * kPassWarps) {
     const Listed row = Listed::find(params, PlanTables::kSplitRows, after);
+    ptx::wait_for_previous_kernel();
     for (int channel = 4 * warp::lane(); channel < params.problem.value_head_size;
          channel += 4 * warp::kThreads) {
       merge_channels<Element>(params, row, channel);
     }
   }
+  ptx::wait_for_previous_kernel();  // or what follows this kernel could overtake that one
 }
 
 }  // namespace jax_attn::serving

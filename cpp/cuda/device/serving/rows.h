@@ -20,7 +20,7 @@ template <class Element, int kHeadSize, class Tile>
 JAX_ATTN_DEVICE void copy_queries(const Params& params, const ServingTask& task, int first_row,
                                   Tile& tile, int tile_row) {
   copy_rows<Element, warp::kRows, kHeadSize>(
-      ptx::cache_policy(false), tile, tile_row, params.buffers.query,
+      ptx::cache_policy(false), warp::lane(), tile, tile_row, params.buffers.query,
       params.problem.head_size * sizeof(Element),
       query_row(params.problem, task, first_row + warp::lane() % warp::kRows));
 }

@@ -42,6 +42,7 @@ struct Run : ServingTask {
   int steps;
   bool is_first;
   bool is_merged;
+  bool reads_keys_alone;  // so they had better leave L2 first
 
   JAX_ATTN_DEVICE bool is_last() const { return keys.end == keys_end; }
 
@@ -50,9 +51,12 @@ struct Run : ServingTask {
     return uint32_t(keys.begin) / kTileKeys * kTileKeys;
   }
 
-  // What is read only once had better leave L2 first.
-  JAX_ATTN_DEVICE bool has_its_keys_alone(const Params& params) const {
-    return request.rows(params.problem) <= params.shape.tile_rows;
+  // Where a task has several key heads, this is the first one's.
+  JAX_ATTN_DEVICE Run for_later_head(const Problem& problem, int distance) const {
+    Run own = *this;
+    own.key_head += distance;
+    if (is_part()) own.first_partial_row += distance * request.rows(problem) * parts;
+    return own;
   }
 
   // Becomes the block's next, by a whole warp. Returns false if there is none.
@@ -90,16 +94,46 @@ struct Run : ServingTask {
     const int all_rows = found.request.rows(problem);
     const uint32_t tiles = ceil_div<uint32_t>(all_rows, params.shape.tile_rows),
                    head_and_part = found.index / tiles;
+    const int head_sets = problem.key_heads / params.shape.task_heads;
     static_cast<ServingTask&>(*this) =
-        whole(problem, found.request, head_and_part % problem.key_heads, found.index % tiles,
-              params.shape.tile_rows);
+        whole(problem, found.request, head_and_part % head_sets * params.shape.task_heads,
+              found.index % tiles, params.shape.tile_rows);
+    reads_keys_alone = tiles == 1;
     if (found.cut.parts == 1) return;
-    const int part = head_and_part / problem.key_heads;
+    const int part = head_and_part / head_sets;
     parts = found.cut.parts;
     first_partial_row =
         found.cut.first_partial_row + (key_head * all_rows + rows.begin) * parts + part;
     keys = RequestSplit::keys_of_part(problem, *this, params.shape.tile_keys, part);
   }
+};
+
+// For a block that works as one.
+class SharedRun {
+ public:
+  // Calls `visit(run)` in all threads, for each that the block claims.
+  template <class Visit>
+  JAX_ATTN_DEVICE void for_each(const Params& params, Visit visit) {
+    ptx::wait_for_previous_kernel();
+#pragma unroll 1
+    for (bool is_first = true;; is_first = false) {
+      if (warp::index() == 0) {
+        Run next = is_first ? Run{} : run_;
+        const bool exists = next.advance(params);
+        ptx::sync_warp();
+        if (warp::lane() == 0) run_ = next, exists_ = exists;
+      }
+      ptx::sync_block();
+      if (!ptx::uniform(exists_)) break;
+      visit(run_);
+      ptx::sync_block();
+    }
+    ptx::let_next_kernel_start();
+  }
+
+ private:
+  Run run_;
+  int exists_;
 };
 
 }  // namespace jax_attn::serving

@@ -10,104 +10,38 @@
 
 #include "cuda/device/mma/shared_tile.h"
 #include "cuda/device/serving/key_source.h"
+#include "cuda/device/serving/widening.h"
 
 namespace jax_attn::serving {
-
-// The low (0) or the high (1) two E4M3 of a word, as a pair of float16.
-JAX_ATTN_DEVICE uint32_t float8_as_float16(uint32_t word, int half) {
-  if constexpr (ptx::kWidensFloat8) {
-    return ptx::widen_float8(word, half);
-  } else {
-    // Moved into a float16's fields, it is 256 times too small. Only NaN's magnitude carries over.
-    const uint32_t bytes = ptx::permute_bytes(word, 0, half == 0 ? 0x1404 : 0x3424);
-    const uint32_t magnitudes = bytes >> 1 & 0x3f803f80,
-                   nans = (magnitudes + 0x00800080) & 0x40004000;
-    return ptx::multiply_pairs<Float16>((bytes & 0x80008000) | magnitudes | nans, 0x5c005c00);
-  }
-}
-
-template <bool kIsScaled>
-struct Float8Row {
-  float scale;
-
-  JAX_ATTN_DEVICE float operator()(uint32_t word, int index) const {
-    const float value = ptx::widen<Float16>(float8_as_float16(word, index / 2), index % 2);
-    return kIsScaled ? value * scale : value;
-  }
-};
-
-// A byte with its sign bit flipped, in the fraction of 2^15, makes a float that is kZero too large.
-template <class Element>
-struct Int8Row {
-  static constexpr float kZero = 32768 + 128;
-
-  // One multiply-add does for 16-bit results: with 15 bits of the scale, kZero times it is exact.
-  static constexpr bool kIsFused = sizeof(Element) == 2;
-
-  JAX_ATTN_DEVICE explicit Int8Row(float whole)
-      : scale(kIsFused ? ptx::float_from(ptx::bits_of(whole) & ~0x1ffu) : whole) {}
-
-  JAX_ATTN_DEVICE float operator()(uint32_t word, int index) const {
-    const float raised =
-        ptx::float_from(ptx::permute_bytes(word ^ 0x80808080, 0x47000000, 0x7404 | index << 4));
-    return kIsFused ? ptx::fma(raised, scale, -kZero * scale) : (raised - kZero) * scale;
-  }
-
-  float scale;
-};
-
-// Eight E2M1 as four pairs of a 16-bit type, times a scale that is given as such a pair.
-template <class Half>
-JAX_ATTN_DEVICE void widen_float4(uint32_t word, uint32_t scales, uint32_t (&pairs)[4]) {
-  // Its three bits become the last two of the exponent and the first of the fraction. That leaves
-  // the difference of the exponents' biases: 2^126 or 2^14.
-  constexpr bool kIsBFloat16 = std::is_same_v<Half, BFloat16>;
-  constexpr int kShift = kIsBFloat16 ? 6 : 9;
-  constexpr uint32_t kRebias = kIsBFloat16 ? 0x7e807e80 : 0x74007400;
-  const uint32_t even = word & 0x0f0f0f0f, odd = word >> 4 & 0x0f0f0f0f;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const uint32_t codes = ptx::permute_bytes(even, odd, 0x8480 + 0x0101 * i);
-    const uint32_t tiny = (codes << kShift | codes << 12) & (0x00070007u << kShift | 0x80008000);
-    pairs[i] = ptx::multiply_pairs<Half>(ptx::multiply_pairs<Half>(tiny, kRebias), scales);
-  }
-}
 
 template <class Element, int kHeadSize>
 class StagedSlab {
  public:
-  JAX_ATTN_DEVICE void start(ptx::CachePolicy policy, const Problem& problem,
-                             const ServingTask& task, const CacheArray& array, LaneKey key) {
-    const Quantisation& quantisation = array.quantisation;
-    const int row = key.row(problem, task);
-    const int64_t scale_row =
-        quantisation.scale_strides.row_of(key.place(problem, task), task.key_head);
-    const uint32_t* const scales = static_cast<const uint32_t*>(quantisation.scales);
-    if (quantisation.format != CacheFormat::kNvFloat4) {
-      copy_rows<uint8_t, kSlabKeys, kHeadSize>(policy, bytes_, 0, array.data, array.row_bytes, row);
-      if (scales)
-        ptx::copy_async<4>(ptx::shared_address(scales_ + warp::lane()), scales + scale_row,
-                           key.is_live());
-      return;
+  JAX_ATTN_DEVICE void start(const KeySource& source, KeySource::Key key, CacheFormat format) {
+    const uint32_t* const scales = static_cast<const uint32_t*>(source.array.quantisation.scales);
+    const bool is_live = key.slot != kNoRow;
+    if (format != CacheFormat::kNvFloat4) {
+      source.copy_slab<uint8_t, kHeadSize>(key, bytes_);
+      return ptx::copy_async<4>(ptx::shared_address(scales_ + source.lane),
+                                scales + source.scale_row_of(key), is_live);
     }
-    copy_rows<uint8_t, kSlabKeys, kHeadSize / 2>(policy, blocks_.pairs, 0, array.data,
-                                                 array.row_bytes, row);
-    const int words = array.row_bytes / (kPanelChannels / 2);
+    source.copy_slab<uint8_t, kHeadSize / 2>(key, blocks_.pairs);
+    const uint32_t words = uint32_t(source.array.row_bytes) / (kPanelChannels / 2);
+    const uint32_t* const own = scales + uint64_t{source.scale_row_of(key)} * words;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::copy_async<4>(ptx::shared_address(blocks_.scales[panel] + warp::lane()),
-                         scales + scale_row * words + panel, key.is_live() && panel < words);
+      ptx::copy_async<4>(ptx::shared_address(blocks_.scales[panel] + source.lane), own + panel,
+                         is_live && panel < int(words));
     }
   }
 
   // Once the whole warp's copies have landed. Returns the factor that is left for a key's scores.
   template <class Tile>
-  JAX_ATTN_DEVICE float convert(const Quantisation& quantisation, CacheSide side, Tile& tile,
-                                int first_row) const {
-    const uint32_t lane = warp::lane();
+  JAX_ATTN_DEVICE float convert(const Quantisation& quantisation, CacheSide side, uint32_t lane,
+                                Tile& tile, int first_row) const {
     const Target<Tile> target{tile, first_row + lane};
     if (quantisation.format == CacheFormat::kNvFloat4) return convert_blocks(lane, target), 1.0f;
-    const float scale = quantisation.scales ? ptx::load_shared(scales_ + lane) : 1.0f;
+    const float scale = ptx::load_shared(scales_ + lane);
     if (quantisation.format == CacheFormat::kInt8) {
       convert_bytes(lane, Int8Row<Element>(side == kKeys ? 1.0f : scale), target);
     } else if (side == kKeys) {
@@ -118,10 +52,22 @@ class StagedSlab {
     return scale;
   }
 
- private:
+  // For a kernel that converts in its registers instead. A chunk is 16 bytes of a key's row.
+  template <CacheFormat kFormat>
+  JAX_ATTN_DEVICE auto first_chunk(uint32_t key) const {
+    if constexpr (kFormat == CacheFormat::kNvFloat4) {
+      return blocks_.pairs.cursor(key, 0);
+    } else {
+      return bytes_.cursor(key, 0);
+    }
+  }
+  JAX_ATTN_DEVICE const float* row_scales() const { return scales_; }
+  JAX_ATTN_DEVICE const uint32_t* block_scales(int panel) const { return blocks_.scales[panel]; }
+
   // A row is converted so many channels at a time, whose scales in NVFP4 fill a word.
   static constexpr int kPanelChannels = 4 * kNvFloat4Block, kPanels = kHeadSize / kPanelChannels;
 
+ private:
   // One row of a tile, which takes eight channels at a time.
   template <class Tile>
   struct Target {
@@ -164,12 +110,12 @@ class StagedSlab {
 #pragma unroll 1
     for (uint32_t panel = 0; panel < kPanels; ++panel) {
       uint32_t words[kChunks][4];
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk)
-        ptx::load_shared_words(words[chunk], bytes_.cursor(lane, panel * kChunks + chunk).address);
+      const auto load = [&](int chunk) { ptx::load_shared_words(words[chunk], bytes_.cursor(lane, panel * kChunks + chunk).address); };
+      load(0);
 #pragma unroll
       for (int first = 0; first < kPanelChannels; first += 8) {
-        float values[8];
+        if (first % 16 == 0 && first / 16 + 1 < kChunks) load(first / 16 + 1);
+float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           values[i] = value_of(words[first / 16][(first % 16 + i) / 4], i % 4);
@@ -192,7 +138,7 @@ class StagedSlab {
       for (int i = 0; i < 8; ++i) {
         const float scale = Float8Row<false>{}(scales, i / 2);
         uint32_t pairs[4];
-        widen_float4<Half>(words[i / 4][i % 4], ptx::pack<Half>(scale, scale), pairs);
+        Float4Pairs<Half>::widen(words[i / 4][i % 4], ptx::pack<Half>(scale, scale), pairs);
         target.store(panel * kPanelChannels + 8 * i, pairs);
       }
     }

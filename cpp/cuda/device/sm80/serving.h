@@ -30,8 +30,7 @@ struct ServingStorage {
   mma::SharedTile<Element, Tiles::kHeld, Tiles::kHeadSize> query;
   Stages sides[serving::kSides];
   serving::KeyScales<Tiles::kStreamed> key_scales;
-  serving::Run run;
-  int has_run;
+  serving::SharedRun run;
 };
 
 template <class Tiles>
@@ -47,11 +46,12 @@ class ServingRun {
  public:
   using Out = mma::WeightedSum<Element, Tiles::kHeadSize>;
 
-  JAX_ATTN_DEVICE ServingRun(const serving::Params& params, Storage& shared)
+  JAX_ATTN_DEVICE ServingRun(const serving::Params& params, Storage& shared,
+                             const serving::Run& run)
       : params_(params),
         problem_(params.problem),
         shared_(shared),
-        run_(shared.run),
+        run_(run),
         warp_(warp::index()),
         scale_(problem_.scale(run_.request.entry)),
         unmasked_(RowTile::template unmasked<Features>(problem_, run_, scale_)),
@@ -91,15 +91,13 @@ class ServingRun {
 
   JAX_ATTN_DEVICE void start_slab(int step) {
     const int first = slab() * serving::kSlabKeys;
-    const serving::CacheArray& array = params_.cache[side()];
-    const serving::LaneKey key(problem_, run_, first_key(step) + first + warp::lane());
-    const ptx::CachePolicy policy = ptx::cache_policy(run_.has_its_keys_alone(params_));
+    const serving::KeySource source(params_, run_, side());
+    const auto key = source.look_up(first_key(step) + first + source.lane);
     auto& stages = shared_.sides[side()];
-    if (array.quantisation)
-      return stages.quantised.slabs[step % 2][slab()].start(policy, problem_, run_, array, key);
-    serving::copy_rows<Element, serving::kSlabKeys, Tiles::kHeadSize>(
-        policy, stages.tiles[step % 2], first, array.data, array.row_bytes,
-        key.row(problem_, run_));
+    if (source.array.quantisation)
+      return stages.quantised.slabs[step % 2][slab()].start(source, key,
+                                                            source.array.quantisation.format);
+    source.copy_slab<Element, Tiles::kHeadSize>(key, stages.tiles[step % 2], first);
   }
 
   JAX_ATTN_DEVICE void convert_slab(int step) {
@@ -107,8 +105,8 @@ class ServingRun {
     if (!is_loader() || !quantisation) return;
     const int first = slab() * serving::kSlabKeys;
     auto& stages = shared_.sides[side()].quantised;
-    const float scale =
-        stages.slabs[step % 2][slab()].convert(quantisation, side(), stages.converted, first);
+    const float scale = stages.slabs[step % 2][slab()].convert(quantisation, side(), warp::lane(),
+                                                               stages.converted, first);
     if (side() == serving::kKeys) shared_.key_scales.set(first + warp::lane(), scale);
   }
 
@@ -145,21 +143,10 @@ JAX_ATTN_DEVICE void run_kernel(Serve<Tiles>, const serving::Params& params) {
   static_assert(sizeof(ServingStorage<Tiles>) <= Tiles::kSharedBytes &&
                 Tiles::kSharedBytes <= mma::kSmallSharedBytes);
   auto& shared = ptx::shared_storage<ServingStorage<Tiles>>();
-  ptx::wait_for_previous_kernel();
   serving::EarlierRuns<typename ServingRun<Tiles>::Out> earlier;
-  for (bool is_first = true;; is_first = false) {
-    if (warp::index() == 0) {
-      serving::Run run = is_first ? serving::Run{} : shared.run;
-      const bool has_run = run.advance(params);
-      ptx::sync_warp();
-      if (warp::lane() == 0) shared.run = run, shared.has_run = has_run;
-    }
-    ptx::sync_block();
-    if (!ptx::uniform(shared.has_run)) break;
-    ServingRun<Tiles>(params, shared).run(earlier);
-    ptx::sync_block();
-  }
-  ptx::let_next_kernel_start();
+  shared.run.for_each(params, [&](const serving::Run& run) {
+    ServingRun<Tiles>(params, shared, run).run(earlier);
+  });
 }
 
 }  // namespace jax_attn::sm80

@@ -5,6 +5,7 @@
 
 #include "cuda/device/mma/config.h"
 #include "cuda/device/serving/config.h"
+#include "core/feature_sets.h"
 
 namespace jax_attn::sm80 {
 

@@ -1,6 +1,9 @@
 // The serving kernels of both families: which calls they take, and the passes around them.
 
+#include <climits>
+
 #include "core/decoding.h"
+#include "cuda/device/decoding/quantised_config.h"
 #include "cuda/device/sm80/serving_config.h"
 #include "cuda/device/sm90/serving/config.h"
 #include "cuda/host/launchers/launchers.h"
@@ -27,19 +30,18 @@ bool gains_from_serving(const Problem& problem, int most_queries) {
 }
 
 // The most partial results that a plan may use. It does with fewer than it would like.
-int partial_rows(const Problem& problem, int tile_rows, int tile_keys, int workers) {
-  const int most_parts = problem.reproducible
-                             ? ceil_div(problem.keys, ServingShape::kReproducibleRun)
-                             : ceil_div(problem.keys, tile_keys) / 2;
+int partial_rows(const Problem& problem, ServingShape shape) {
+  constexpr int kMostRows = 51200;
+  const int most_parts = ceil_div<int>(
+      problem.keys, problem.reproducible ? shape.kReproducibleRun : shape.kFewestPartKeys);
   const int64_t rows = int64_t{problem.batch} * problem.queries * problem.query_heads;
-  return most_parts < 2
-             ? 0
-             : lesser<int64_t>(rows * most_parts, ServingShape::kMaxWaves * workers * tile_rows);
+  const int in_waves = shape.kMaxWaves * shape.workers * shape.task_heads * shape.tile_rows;
+  return most_parts < 2 ? 0 : lesser<int64_t>(rows * most_parts, lesser(in_waves, kMostRows));
 }
 
-// Calls `launch_main(params)` between the plan and the merge.
-template <class Element, class Tiles, class LaunchMain>
-void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, int workers,
+// Calls `launch_main(context, params)` between the plan and the merge.
+template <class Element, class LaunchMain>
+void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, ServingShape shape,
                      Context context, LaunchMain launch_main) {
   using serving::PlanTables;
   const auto array = [&](const void* data, const Quantisation& quantisation, int channels) {
@@ -48,14 +50,14 @@ void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, int 
   };
   const int requests =
       gpu::checked_work_count(int64_t{problem.batch} * Request::per_entry(problem));
-  const int partials = partial_rows(problem, Tiles::kHeld, Tiles::kStreamed, workers);
+  const int partials = shape.partial_rows = partial_rows(problem, shape);
   gpu::Workspace& workspace = context.workspace;
   const serving::Params params{
       .problem = problem,
       .buffers = buffers,
       .cache = {array(buffers.key, problem.key_quantisation, problem.head_size),
                 array(buffers.value, problem.value_quantisation, problem.value_head_size)},
-      .shape = {Tiles::kHeld, Tiles::kStreamed, workers, partials},
+      .shape = shape,
       .run_keys = problem.reproducible ? ServingShape::kReproducibleRun : warp::kRunTerms<Element>,
       .tables = {requests, workspace.take<PlanTables::Totals>(1),
                  workspace.take<int>(int64_t{PlanTables::kLists} * requests),
@@ -65,7 +67,7 @@ void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, int 
   context.launch<serving::MakePlan>(1, params);
   launch_main(context, params);
   if (partials == 0) return;
-  constexpr int kMergingBlocks = 2;  // on a multiprocessor
+  constexpr int kMergingBlocks = 3;  // on a multiprocessor
   const int64_t most_rows =
       lesser<int64_t>(int64_t{problem.batch} * problem.queries * problem.query_heads, partials / 2);
   context.launch<serving::MergeParts<Element>>(
@@ -74,11 +76,63 @@ void plan_and_launch(const Problem& problem, const ForwardBuffers& buffers, int 
       params);
 }
 
-// A program that was exported with the workspace of another kernel stays with that one.
+// Blocks have as many heads as they can without leaving much of a multiprocessor empty.
+template <class Element, class Tiles>
+void launch_quantised_decoding(const Problem& problem, const ForwardBuffers& buffers,
+                               Context context) {
+  const auto resident = [&](int heads) {
+    const int bytes = heads * Tiles::kHeadBytes;
+    return lesser(Tiles::kResidentHeads / heads, context.device.resident_blocks(bytes));
+  };
+  int heads = Tiles::kMaxBlockHeads;
+  while (problem.key_heads % heads != 0 || 4 * heads * resident(heads) < 3 * resident(1)) --heads;
+  const ServingShape shape{Tiles::kHeld,
+                           Tiles::kStreamed,
+                           heads,
+                           {0, decoding::kMostQuantisedRows + 1},
+                           context.device.multiprocessors * resident(heads)};
+  plan_and_launch<Element>(problem, buffers, shape, context,
+                           [&](const Context& own, const serving::Params& params) {
+                             own.launch<decoding::Quantised<Element, Tiles>>(
+                                 {shape.workers, heads * warp::kThreads, heads}, params);
+                           });
+}
+
+// Takes the requests with few rows, if the cache is quantised. Returns the rows of those that are
+// left. A reproducible token must meet the same kernel however many come with it.
+Interval decode_if_quantised(const Problem& problem, const ForwardBuffers& buffers,
+                             const Context& context) {
+  const CacheFormat format = problem.key_quantisation.format;
+  const bool may_have_more = problem.queries * problem.group_size() > decoding::kMostQuantisedRows;
+  if (!problem.key_quantisation || format != problem.value_quantisation.format ||
+      problem.reproducible || problem.element_type == ElementType::kFloat32 ||
+      (may_have_more && Request::per_entry(problem) == 1)) {
+    return {0, INT_MAX};
+  }
+  with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+    for_each_type(decoding::AllQuantisedVariants{}, [&](auto variants) {
+      with_first(
+          variants,
+          [&]<class Tiles>(Tiles) { return Tiles::kFormat == format && holds<Tiles>(problem); },
+          [&]<class Tiles>(Tiles) {
+            launch_quantised_decoding<Element, Tiles>(problem, buffers, context);
+          });
+    });
+  });
+  return may_have_more ? Interval{decoding::kMostQuantisedRows + 1, INT_MAX} : Interval{};
+}
+
+// Calls `launcher(context, the rows of the requests that it is to take)`. A program that was
+// exported with the workspace of another kernel stays with that one.
 template <class Launcher>
-bool launch_if_there_is_room(const Problem& problem, const Context& context, Launcher launcher) {
-  if (!needs_serving(problem) && !context.has_room_for(launcher)) return false;
-  launcher(context);
+bool serve(const Problem& problem, const ForwardBuffers& buffers, const Context& context,
+           Launcher launcher) {
+  const auto launch_all = [&](const Context& own) {
+    if (const Interval rows = decode_if_quantised(problem, buffers, own); !rows.empty())
+      launcher(own, rows);
+  };
+  if (!needs_serving(problem) && !context.has_room_for(launch_all)) return false;
+  launch_all(context);
   return true;
 }
 
@@ -92,10 +146,10 @@ TensorMap map_of_cache(const Problem& problem, const void* data, int channels,
 }
 
 template <class Element, class Tiles>
-void launch_on_hopper(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+void launch_on_hopper(const Problem& problem, const ForwardBuffers& buffers, Interval rows,
+                      Context context) {
   const int workers = context.device.multiprocessors;
-  plan_and_launch<Element, Tiles>(
-      problem, buffers, workers, context, [&](const Context& own, const serving::Params& common) {
+  plan_and_launch<Element>(problem, buffers, {Tiles::kHeld, Tiles::kStreamed, 1, rows, workers}, context, [&](const Context& own, const serving::Params& common) {
         sm90::ServingParams params{.common = common};
         if (!problem.key_quantisation)
           params.maps[serving::kKeys] = map_of_cache(problem, buffers.key, problem.head_size, own);
@@ -107,22 +161,24 @@ void launch_on_hopper(const Problem& problem, const ForwardBuffers& buffers, Con
 }
 
 template <class Tiles>
-void launch_portable(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+void launch_portable(const Problem& problem, const ForwardBuffers& buffers, Interval rows,
+                     Context context) {
   const Device& device = context.device;
   const int workers = device.multiprocessors * lesser(device.resident_blocks(Tiles::kSharedBytes),
                                                       Tiles::kMaxResidentBlocks);
-  plan_and_launch<typename Tiles::Element, Tiles>(
-      problem, buffers, workers, context, [&](const Context& own, const serving::Params& params) {
+  plan_and_launch<typename Tiles::Element>(
+      problem, buffers, {Tiles::kHeld, Tiles::kStreamed, 1, rows, workers}, context,
+      [&](const Context& own, const serving::Params& params) {
         own.launch<sm80::Serve<Tiles>>(workers, params);
       });
 }
 
 template <class Math>
 bool serve_in(const Problem& problem, const ForwardBuffers& buffers, const Context& context) {
-  return launch_if_there_is_room(problem, context, [&](const Context& own) {
+  return serve(problem, buffers, context, [&](const Context& own, Interval rows) {
     with_variant(
         sm80::ServingVariants<Math>{}, [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
-        [&]<class Tiles>(Tiles) { launch_portable<Tiles>(problem, buffers, own); });
+        [&]<class Tiles>(Tiles) { launch_portable<Tiles>(problem, buffers, rows, own); });
   });
 }
 
@@ -134,10 +190,10 @@ bool sm90_serving(const Problem& problem, const ForwardBuffers& buffers, Context
   const auto fits = [&]<class Tiles>(Tiles) {
     return holds<Tiles>(problem) && (Tiles::kConverts || !(problem.features & kQuantisedCache));
   };
-  return launch_if_there_is_room(problem, context, [&](const Context& own) {
+  return serve(problem, buffers, context, [&](const Context& own, Interval rows) {
     with_narrow_element(problem.element_type, [&]<class Element>(Element) {
       with_variant(sm90::ServingVariants{}, fits, [&]<class Tiles>(Tiles) {
-        launch_on_hopper<Element, Tiles>(problem, buffers, own);
+        launch_on_hopper<Element, Tiles>(problem, buffers, rows, own);
       });
     });
   });

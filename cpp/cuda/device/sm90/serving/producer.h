@@ -66,9 +66,8 @@ class ServingProducer {
       const int steps = has_run ? ptx::uniform(run.steps) : 0;
       if (Tiles::kConverts && array().quantisation) {
         if constexpr (Tiles::kConverts) stage_and_convert(run, steps);
-      } else {
-#pragma unroll 1
-        for (int step = 0; step < steps; ++step) load_share(run, first_key(run, step));
+      } else if (steps > 0) {
+        load(run, steps);
       }
       if (!has_run) break;
       shared_.queue.pop(item);
@@ -93,12 +92,8 @@ class ServingProducer {
 
   // Of this warp's share.
   JAX_ATTN_DEVICE int first_row() const { return warp_ % kWarpsOfASide * kShareKeys; }
-  JAX_ATTN_DEVICE int first_key(const serving::Run& run, int step) const {
-    return run.first_key<Tiles::kStreamed>() + step * Tiles::kStreamed + first_row();
-  }
-
-  JAX_ATTN_DEVICE ptx::CachePolicy policy(const serving::Run& run) const {
-    return ptx::cache_policy(run.has_its_keys_alone(params_.common));
+  JAX_ATTN_DEVICE int first_key(const serving::Run& run) const {
+    return run.first_key<Tiles::kStreamed>() + first_row();
   }
 
   JAX_ATTN_DEVICE void schedule(uint32_t item) {
@@ -109,20 +104,23 @@ class ServingProducer {
   }
 
   // TMA can neither leave out the keys that may be NaN, nor follow small pages.
-  JAX_ATTN_DEVICE void load_share(const serving::Run& run, int first) {
-    const bool is_whole = run.keys.contains(Interval::of_size(first, kShareKeys));
-    ptx::uniform(is_whole) && !(problem_.features & kSmallPages) ? load_by_tma(run, first)
-                                                                 : load_by_lanes(run, first);
-    ++filled_;
+  JAX_ATTN_DEVICE void load(const serving::Run& run, int steps) {
+    const serving::KeySource source(params_.common, run, side());
+    const Interval by_tma = problem_.features & kSmallPages ? Interval{} : run.keys;
+    int first = first_key(run);
+#pragma unroll 1
+    for (; steps > 0; --steps, ++filled_, first += Tiles::kStreamed) {
+      ptx::uniform(by_tma.contains(Interval::of_size(first, kShareKeys)))
+          ? load_by_tma(source, run.key_head, first)
+          : load_by_lanes(source, first);
+    }
   }
 
-  JAX_ATTN_DEVICE void load_by_tma(const serving::Run& run, int first) {
+  JAX_ATTN_DEVICE void load_by_tma(const serving::KeySource& source, int key_head, int first) {
     constexpr int kBoxKeys = Pages::kSizeMultiple, kBoxes = kShareKeys / kBoxKeys;
-    const uint32_t own_row =
-        serving::LaneKey(problem_, run, first + warp::lane() % kBoxes * kBoxKeys)
-            .row(problem_, run);
+    const uint32_t own_row = source.row_of(source.look_up(first + source.lane % kBoxes * kBoxKeys));
     const int own_token = problem_.heads_first ? own_row : own_row / problem_.key_heads;
-    const int head = ptx::uniform(problem_.heads_first ? 0 : run.key_head);
+    const int head = ptx::uniform(problem_.heads_first ? 0 : key_head);
     int tokens[kBoxes];
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) tokens[box] = ptx::shuffle(own_token, box);
@@ -132,24 +130,23 @@ class ServingProducer {
           pipeline().publish_copies(filled_, Storage::Tile::kBytes / kWarpsOfASide);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        tile(filled_).load_rows(policy(run), first_row() + box * kBoxKeys, params_.maps[side()],
+        tile(filled_).load_rows(source.policy, first_row() + box * kBoxKeys, params_.maps[side()],
                                 {0, head, tokens[box]}, barrier);
       }
     }
     ptx::sync_warp();
   }
 
-  JAX_ATTN_DEVICE void load_by_lanes(const serving::Run& run, int first) {
-    serving::LaneKey keys[kShareSlabs];
+  JAX_ATTN_DEVICE void load_by_lanes(const serving::KeySource& source, int first) {
+    serving::KeySource::Key keys[kShareSlabs];
 #pragma unroll
     for (int slab = 0; slab < kShareSlabs; ++slab)
-      keys[slab] = {problem_, run, first + slab * serving::kSlabKeys + warp::lane()};
+      keys[slab] = source.look_up(first + slab * serving::kSlabKeys + source.lane);
     pipeline().acquire(filled_);
 #pragma unroll
     for (int slab = 0; slab < kShareSlabs; ++slab) {
-      serving::copy_rows<Element, serving::kSlabKeys, Tiles::kHeadSize>(
-          policy(run), tile(filled_), first_row() + slab * serving::kSlabKeys, array().data,
-          array().row_bytes, keys[slab].row(problem_, run));
+      source.copy_slab<Element, Tiles::kHeadSize>(keys[slab], tile(filled_),
+                                                  first_row() + slab * serving::kSlabKeys);
     }
     ptx::wait_for_copies();
     publish(filled_);
@@ -163,17 +160,19 @@ class ServingProducer {
   // Copies run a whole ring of slabs ahead of their conversion, from one task into the next. Where
   // there are no steps, the ring is emptied.
   JAX_ATTN_DEVICE void stage_and_convert(const serving::Run& run, int steps) {
-    const uint32_t slabs = steps * kShareSlabs;
+    const bool is_draining = steps == 0;
+    const serving::KeySource source(params_.common, run, side());
+    const uint32_t first = first_key(run) + source.lane;
+    const uint32_t slabs = is_draining ? staged_ - filled_ : steps * kShareSlabs;
+    if (is_draining) ptx::wait_for_copies();
 #pragma unroll 1
-    for (uint32_t slab = 0; slabs > 0 ? slab < slabs : filled_ != staged_; ++slab) {
-      serving::LaneKey key;
-      if (slabs > 0)
-        key = {problem_, run,
-               first_key(run, slab / kShareSlabs) + int(slab % kShareSlabs) * serving::kSlabKeys +
-                   warp::lane()};
-      if (slabs == 0) ptx::wait_for_copies();
-      if (slabs == 0 || staged_ - filled_ == Tiles::kStagedSlabs) convert_oldest();
-      if (slabs > 0) staged_slab(staged_++).start(policy(run), problem_, run, array(), key);
+    for (uint32_t slab = 0; slab < slabs; ++slab) {
+      serving::KeySource::Key key;
+      if (!is_draining)
+        key = source.look_up(first + slab / kShareSlabs * Tiles::kStreamed +
+                             slab % kShareSlabs * serving::kSlabKeys);
+      if (is_draining || staged_ - filled_ == Tiles::kStagedSlabs) convert_oldest(source.lane);
+      if (!is_draining) staged_slab(staged_++).start(source, key, array().quantisation.format);
       ptx::commit_copies();
     }
   }
@@ -182,16 +181,16 @@ class ServingProducer {
     return shared_.slabs[warp_][index % Tiles::kStagedSlabs];
   }
 
-  JAX_ATTN_DEVICE void convert_oldest() {
+  JAX_ATTN_DEVICE void convert_oldest(uint32_t lane) {
     const uint32_t item = filled_ / kShareSlabs, slab = filled_ % kShareSlabs;
     const int first = first_row() + slab * serving::kSlabKeys;
     ptx::wait_for_all_but_latest_groups<Tiles::kStagedSlabs - 1>();
     if (slab == 0) pipeline().acquire(item);
     ptx::sync_warp();
     const float scale =
-        staged_slab(filled_++).convert(array().quantisation, side(), tile(item), first);
+        staged_slab(filled_++).convert(array().quantisation, side(), lane, tile(item), first);
     if (side() == serving::kKeys)
-      shared_.key_scales[pipeline().stage(item)].set(first + warp::lane(), scale);
+      shared_.key_scales[pipeline().stage(item)].set(first + lane, scale);
     slab == kShareSlabs - 1 ? publish(item) : ptx::sync_warp();
   }
 
