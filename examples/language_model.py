@@ -1,17 +1,22 @@
-"""Generates text with a pretrained SmolLM2, written in Flax NNX, from a paged cache.
+"""A small server for a pretrained SmolLM2, written in Flax NNX, with continuous batching.
 
     pip install ".[examples]"
     python examples/language_model.py "What is the capital of France?" "Name three fruits."
 
-All questions are answered in one batch. The model is SmolLM2-135M-Instruct (Hugging Face,
-Apache 2.0), a download of 270 MB.
+Requests come and go. Each step is one flat batch of decoding tokens and chunks of prompts, and all
+steps run one compiled program. The cache is paged, may be quantised, and holds the instructions
+that all requests begin with only once. The model is SmolLM2-135M-Instruct (Hugging Face, Apache
+2.0), a download of 270 MB.
 """
 
 import argparse
+import collections
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +26,7 @@ import numpy as np
 from flax import nnx
 from huggingface_hub import snapshot_download
 from jax import Array
+from jax.typing import ArrayLike
 from safetensors.flax import load_file
 from tokenizers import Tokenizer
 
@@ -28,40 +34,41 @@ import jax_attn
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_SIZE = 16
+INSTRUCTIONS = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
-Pools = tuple[Array, Array]  # a layer's pages of keys and of values
-
-
-class Chunk(NamedTuple):
-    """Where a pass's tokens belong. Sequence b has `counts[b]` of them, and then padding."""
-
-    page_table: Array
-    starts: Array
-    counts: Array
-
-    def positions(self, tokens: int) -> Array:
-        return self.starts[:, None] + jnp.arange(tokens)
-
-    def write(self, pool: Array, new: Array) -> Array:
-        positions = self.positions(new.shape[1])
-        pages = jnp.take_along_axis(self.page_table, positions // PAGE_SIZE, axis=1)
-        pages = jnp.where(positions < (self.starts + self.counts)[:, None], pages, len(pool))
-        return pool.at[pages, positions % PAGE_SIZE].set(new, mode="drop")
+Pools = tuple[Any, Any]  # a layer's pages of keys and of values: arrays, or QuantizedArrays
 
 
-Attention = Callable[[Array, Pools, Chunk], Array]
+class Batch(NamedTuple):
+    """Where a step's tokens belong. Those past the last offset are padding."""
+
+    page_table: ArrayLike
+    lengths: ArrayLike
+    offsets: ArrayLike
+
+    def places(self, tokens: int) -> tuple[Array, Array]:
+        """Each token's sequence, and its position in that."""
+        ends, index = jnp.asarray(self.offsets)[1:], jnp.arange(tokens)
+        sequences = jnp.searchsorted(ends, index, side="right").clip(max=len(ends) - 1)
+        return sequences, (self.lengths - ends)[sequences] + index
 
 
-def our_attention(query: Array, pools: Pools, chunk: Chunk) -> Array:
-    lengths = chunk.starts + chunk.counts
-    return jax_attn.paged_attention(
-        query, *pools, chunk.page_table, lengths, query_seq_lengths=chunk.counts
-    )
+Attention = Callable[[Array, Pools, Batch], Array]
 
 
-def stock_attention(query: Array, pools: Pools, chunk: Chunk) -> Array:
-    keys, values = (jax.lax.collapse(pool[chunk.page_table], 1, 3) for pool in pools)
-    mask = jnp.arange(keys.shape[1]) <= chunk.positions(query.shape[1])[:, None, :, None]
+def our_attention(query: Array, pools: Pools, batch: Batch) -> Array:
+    return jax_attn.ragged_paged_attention(query, *pools, *batch)
+
+
+def stock_attention(query: Array, pools: Pools, batch: Batch) -> Array:
+    """Every token against the whole pool, with a mask for what is its own."""
+    sequences, positions = batch.places(len(query))
+    table = jnp.asarray(batch.page_table)[sequences]
+    slots = jax.lax.collapse(table[:, :, None] * PAGE_SIZE + jnp.arange(PAGE_SIZE), 1)
+    keys, values = (jax.lax.collapse(pool, 0, 2) for pool in pools)
+    is_seen = jnp.arange(slots.shape[1]) <= positions[:, None]
+    rows = jnp.arange(len(query))[:, None]
+    mask = jnp.zeros((len(query), len(keys)), bool).at[rows, slots].max(is_seen)
     return jax.nn.dot_product_attention(query, keys, values, mask=mask)
 
 
@@ -88,7 +95,7 @@ def rotate(x: Array, positions: Array, theta: float) -> Array:
     """Rotary embedding, which pairs each channel of a head's first half with one of its second."""
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     frequencies = theta ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
-    angles = positions[:, :, None, None] * frequencies
+    angles = positions[:, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
         x.dtype
@@ -111,17 +118,20 @@ class Layer(nnx.Module):
         self.down_proj = linear(config.intermediate_size, width)
 
     def __call__(
-        self, x: Array, pools: Pools, chunk: Chunk, attention: Attention
+        self, x: Array, pools: Pools, batch: Batch, attention: Attention
     ) -> tuple[Array, Pools]:
         normed = self.input_layernorm(x)
         query, key, value = (
-            project(normed).reshape(*x.shape[:2], -1, self.config.head_size)
+            project(normed).reshape(len(x), -1, self.config.head_size)
             for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        positions = chunk.positions(x.shape[1])
+        _, positions = batch.places(len(x))
         query, key = (rotate(heads, positions, self.config.rope_theta) for heads in (query, key))
-        pools = chunk.write(pools[0], key), chunk.write(pools[1], value)
-        x += self.o_proj(attention(query, pools, chunk).reshape(x.shape))
+        pools = (
+            jax_attn.append_to_pages(pools[0], key, *batch),
+            jax_attn.append_to_pages(pools[1], value, *batch),
+        )
+        x += self.o_proj(attention(query, pools, batch).reshape(x.shape))
 
         normed = self.post_attention_layernorm(x)
         x += self.down_proj(jax.nn.silu(self.gate_proj(normed)) * self.up_proj(normed))
@@ -135,20 +145,23 @@ class Model(nnx.Module):
         self.layers = nnx.List([Layer(config, rngs) for _ in range(config.num_hidden_layers)])
         self.norm = nnx.RMSNorm(config.hidden_size, epsilon=config.rms_norm_eps, rngs=rngs)
 
-    def empty_cache(self, pages: int) -> list[Pools]:
-        shape = (pages, PAGE_SIZE, self.config.num_key_value_heads, self.config.head_size)
-        dtype = self.embed_tokens.embedding.dtype
-        return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self.layers]
+    def empty_cache(self, pages: int, format: Any = None) -> list[Pools]:
+        def pool() -> Any:
+            shape = (pages, PAGE_SIZE, self.config.num_key_value_heads, self.config.head_size)
+            zeros = jnp.zeros(shape, self.embed_tokens.embedding.dtype)
+            return jax_attn.quantize_cache(zeros, format) if format else zeros
+
+        return [(pool(), pool()) for _ in self.layers]
 
     def __call__(
-        self, tokens: Array, cache: list[Pools], chunk: Chunk, attention: Attention
+        self, tokens: Array, cache: list[Pools], batch: Batch, attention: Attention
     ) -> tuple[Array, list[Pools]]:
-        """The logits after each of `tokens`, and the cache with them in it."""
+        """The state after each of `tokens`, and the cache with them in it."""
         x, filled = self.embed_tokens(tokens), []
         for layer, pools in zip(self.layers, cache, strict=True):
-            x, pools = layer(x, pools, chunk, attention)
+            x, pools = layer(x, pools, batch, attention)
             filled.append(pools)
-        return self.embed_tokens.attend(self.norm(x)), filled
+        return self.norm(x), filled
 
 
 def download() -> Path:
@@ -171,65 +184,190 @@ def load(folder: Path, dtype: Any) -> tuple[Model, Any]:
     return model, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # since 1.0
 
 
-def chat_prompt(tokenizer: Any, question: str) -> list[int]:
-    text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-    return list(tokenizer.encode(text).ids)
+@functools.partial(jax.jit, static_argnames="attention", donate_argnames="cache")
+def choose_tokens(
+    model: Model, tokens: ArrayLike, cache: list[Pools], batch: Batch, attention: Attention
+) -> tuple[Array, list[Pools]]:
+    """The likeliest token to follow each sequence."""
+    states, cache = model(jnp.asarray(tokens), cache, batch, attention)
+    return model.embed_tokens.attend(states[jnp.asarray(batch.offsets)[1:] - 1]).argmax(-1), cache
 
 
-def batch_of(prompts: Sequence[Sequence[int]], most_tokens: int) -> tuple[Array, Chunk, int]:
-    """The padded tokens, where they belong, and how many pages all need to grow by so many."""
-    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-    tokens = [[*prompt, *[0] * (lengths.max() - len(prompt))] for prompt in prompts]
-    pages = -(-(lengths + most_tokens) // PAGE_SIZE)
-    table = (pages.cumsum() - pages)[:, None] + np.arange(pages.max())
-    chunk = Chunk(jnp.asarray(table, jnp.int32), jnp.zeros_like(lengths), jnp.asarray(lengths))
-    return jnp.array(tokens, jnp.int32), chunk, int(pages.sum())
+@dataclasses.dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prefix, the prompt and the answer so far
+    answer_begins: int
+    most_tokens: int  # of all those
+    cached: int  # so many of them are in the cache
+    pages: list[int]
+
+    @property
+    def answer(self) -> list[int]:
+        return self.tokens[self.answer_begins :]
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
-def generate(
-    model: Model, prompts: Array, chunk: Chunk, pages: int, most_tokens: int, attention: Attention
-) -> Array:
-    """The likeliest token at each step. After the end of a text, the end token repeats."""
-    batch, end = len(prompts), model.config.eos_token_id
+@dataclasses.dataclass
+class Server:
+    model: Model
+    prefix: Sequence[int] = ()  # that every request begins with
+    format: str | None = None
+    attention: Attention = our_attention
+    step_tokens: int = 64
+    most_requests: int = 8  # in one step
+    most_pages: int = 32  # of one request
+    pool_pages: int = 128
 
-    def goes_on(state: tuple[Array, Array, list[Pools]]) -> Array:
-        count, answers, _ = state
-        return (count < most_tokens) & jnp.any(answers[:, count - 1] != end)
+    def __post_init__(self) -> None:
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: list[Request] = []
+        self.cache = self.model.empty_cache(self.pool_pages, self.format)
+        self.processed_tokens = 0
 
-    def step(state: tuple[Array, Array, list[Pools]]) -> tuple[Array, Array, list[Pools]]:
-        count, answers, cache = state
-        last = answers[:, count - 1]
-        # A sequence that has ended has no query, and so reads nothing.
-        latest = Chunk(chunk.page_table, chunk.counts + count - 1, jnp.int32(last != end))
-        logits, cache = model(last[:, None], cache, latest, attention)
-        chosen = jnp.where(last == end, end, logits[:, 0].argmax(-1))
-        return count + 1, answers.at[:, count].set(chosen), cache
+        # Only whole pages can be shared, and they are filled once.
+        self.shared_pages = list(range(len(self.prefix) // PAGE_SIZE))
+        self.free_pages = list(range(len(self.shared_pages), self.pool_pages))
+        shared = list(self.prefix[: len(self.shared_pages) * PAGE_SIZE])
+        filling = Request(shared, len(shared), len(shared), 0, self.shared_pages)
+        while filling.cached < len(shared):
+            self._compute([filling])
 
-    logits, cache = model(prompts, model.empty_cache(pages), chunk, attention)
-    first = logits[jnp.arange(batch), chunk.counts - 1].argmax(-1)
-    answers = jnp.full((batch, most_tokens), end).at[:, 0].set(first)
-    return jax.lax.while_loop(goes_on, step, (jnp.int32(1), answers, cache))[1]
+    def submit(self, prompt: Sequence[int], most_tokens: int) -> Request:
+        tokens, shared = [*self.prefix, *prompt], self.shared_pages
+        room = min(self.most_pages, self.pool_pages) * PAGE_SIZE - len(tokens)
+        if not prompt or not 0 < most_tokens <= room:
+            raise ValueError(
+                f"a request needs a prompt, and has room for an answer of {room} tokens"
+            )
+        request = Request(
+            tokens, len(tokens), len(tokens) + most_tokens, len(shared) * PAGE_SIZE, list(shared)
+        )
+        self.waiting.append(request)
+        return request
+
+    def step(self) -> list[Request]:
+        """Returns the requests that have ended."""
+        self._admit()
+        # Decoding goes first, and prompts share what is left of the step.
+        self.running.sort(key=lambda request: not request.answer)
+        ended = []
+        for request, token in zip(self.running, self._compute(self.running), strict=False):
+            if request.cached < len(request.tokens):
+                continue
+            request.tokens.append(token)
+            if (
+                token == self.model.config.eos_token_id
+                or len(request.tokens) == request.most_tokens
+            ):
+                ended.append(request)
+        for request in ended:
+            self.running.remove(request)
+            self.free_pages += request.pages[len(self.shared_pages) :]
+        return ended
+
+    def _admit(self) -> None:
+        """A request gets all the pages that it may need, so that none has to be evicted."""
+        while self.waiting and len(self.running) < self.most_requests:
+            needed = math.ceil(self.waiting[0].most_tokens / PAGE_SIZE) - len(self.shared_pages)
+            if needed > len(self.free_pages):
+                return
+            self.running.append(self.waiting.popleft())
+            self.running[-1].pages += [self.free_pages.pop() for _ in range(needed)]
+
+    def _compute(self, requests: Sequence[Request]) -> list[int]:
+        """Puts as many of their tokens in the cache as a step has room for."""
+        tokens: list[int] = []
+        table = np.zeros((self.most_requests, self.most_pages), np.int32)
+        lengths, offsets = np.zeros(len(table), np.int32), np.zeros(len(table) + 1, np.int32)
+        for row, request in enumerate(requests):
+            chunk = request.tokens[request.cached :][: self.step_tokens - len(tokens)]
+            tokens += chunk
+            request.cached += len(chunk)
+            table[row, : len(request.pages)] = request.pages
+            lengths[row], offsets[row + 1 :] = request.cached, len(tokens)
+        self.processed_tokens += len(tokens)
+        padded = np.pad(np.array(tokens, np.int32), (0, self.step_tokens - len(tokens)))
+        batch = Batch(table, lengths, offsets)
+        chosen, self.cache = choose_tokens(self.model, padded, self.cache, batch, self.attention)
+        return list(chosen.tolist())
+
+
+def serve(
+    server: Server, prompts: Sequence[Sequence[int]], most_tokens: int
+) -> Iterator[tuple[int, list[int]]]:
+    """A prompt arrives with every step. Gives its index and its answer, as they end."""
+    requests: list[Request] = []
+    while len(requests) < len(prompts) or server.waiting or server.running:
+        if len(requests) < len(prompts):
+            requests.append(server.submit(prompts[len(requests)], most_tokens))
+        for request in server.step():
+            yield requests.index(request), request.answer
+
+
+@functools.partial(jax.jit, static_argnames="format")
+def perplexity(model: Model, texts: Array, format: str | None) -> Array:
+    """Of (texts, tokens), each of which attends to what the cache has kept of those before it."""
+    pages = math.ceil(texts.shape[1] / PAGE_SIZE)
+    batch = Batch(
+        jnp.arange(pages)[None], jnp.array([texts.shape[1]]), jnp.array([0, texts.shape[1]])
+    )
+
+    def loss(tokens: Array) -> Array:
+        states, _ = model(tokens, model.empty_cache(pages, format), batch, our_attention)
+        logits = model.embed_tokens.attend(states[:-1]).astype(jnp.float32)
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, None], 1).mean()
+
+    return jnp.exp(jax.lax.map(loss, texts).mean())
+
+
+def chat_tokens(tokenizer: Any, role: str, text: str) -> list[int]:
+    then = "<|im_start|>assistant\n" if role == "user" else ""
+    return list(tokenizer.encode(f"<|im_start|>{role}\n{text}<|im_end|>\n{then}").ids)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    examples = ["What is attention in a transformer?", "Name three fruits."]
+    examples = ["What is attention in a transformer?", "Name three fruits.", "Who was Euclid?"]
     parser.add_argument("questions", nargs="*", default=examples)
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
+    parser.add_argument("--cache", choices=["fp8", "int8", "nvfp4"], help="quantise it")
     parser.add_argument("--folder", type=Path, help="the model's files, instead of a download")
     parser.add_argument("--stock", action="store_true", help="use jax.nn's attention")
+    parser.add_argument("--perplexity", type=Path, metavar="FILE", help="measure that on a text")
     options = parser.parse_args()
     if options.tokens < 1:
         parser.error("--tokens must be at least 1")
+    if options.stock and options.cache:
+        parser.error("jax.nn's attention takes no quantised cache")
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     model, tokenizer = load(options.folder or download(), dtype)
+    if options.perplexity:
+        tokens = jnp.array(tokenizer.encode(options.perplexity.read_text()).ids, jnp.int32)
+        if len(tokens) < 2:
+            parser.error(f"{options.perplexity} has fewer than two tokens")
+        size = min(len(tokens), 1024)
+        texts = tokens[: len(tokens) // size * size].reshape(-1, size)
+        print(f"perplexity {perplexity(model, texts, options.cache):.2f} on {texts.size} tokens")
+        return
+
+    prefix = chat_tokens(tokenizer, "system", INSTRUCTIONS)
+    prompts = [chat_tokens(tokenizer, "user", question) for question in options.questions]
+    pages = math.ceil((len(prefix) + max(map(len, prompts)) + options.tokens) / PAGE_SIZE)
     attention = stock_attention if options.stock else our_attention
-    prompts = [chat_prompt(tokenizer, question) for question in options.questions]
-    answers = generate(model, *batch_of(prompts, options.tokens), options.tokens, attention)
-    for question, answer in zip(options.questions, answers.tolist(), strict=True):
-        print(f"> {question}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
+    server = Server(model, prefix, options.cache, attention, most_pages=pages, pool_pages=8 * pages)
+
+    # Filling the prefix has compiled the step.
+    start, before, generated = time.perf_counter(), server.processed_tokens, 0
+    for index, answer in serve(server, prompts, options.tokens):
+        print(
+            f"> {options.questions[index]}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n"
+        )
+        generated += len(answer)
+    seconds = time.perf_counter() - start
+    print(
+        f"{generated / seconds:.1f} tokens a second generated, "
+        f"{(server.processed_tokens - before) / seconds:.1f} with the prompts"
+    )
 
 
 if __name__ == "__main__":

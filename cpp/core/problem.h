@@ -79,6 +79,7 @@ struct Problem : ProblemShape, Options {
   DraftMask draft;
 
   // Forward only, for pages and contiguous caches alike.
+  Divisor group;  // of the group size
   RowStrides cache_strides;
   Quantisation key_quantisation;
   Quantisation value_quantisation;

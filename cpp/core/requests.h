@@ -47,12 +47,11 @@ struct Request {
     return own;
   }
 
-  JAX_ATTN_INLINE int rows(const Problem& problem) const {
-    return band.rows * problem.group_size();
-  }
+  JAX_ATTN_INLINE int rows(const Problem& problem) const { return band.rows * problem.group.value; }
 
   JAX_ATTN_INLINE static Interval queries_of(const Problem& problem, Interval rows) {
-    return {rows.begin / problem.group_size(), ceil_div(rows.end, problem.group_size())};
+    return {problem.group.divide(rows.begin),
+            problem.group.divide(rows.end + problem.group.value - 1)};
   }
 
   // That any of these rows has in its band.
@@ -61,9 +60,9 @@ struct Request {
     return keys.empty() ? Interval{} : keys;
   }
 
-  JAX_ATTN_INLINE ResultRow result(const Problem& problem, int key_head, uint32_t row) const {
-    const int group = problem.group_size();
-    return {entry, first_query + int(row / group), key_head * group + int(row % group)};
+  JAX_ATTN_INLINE ResultRow result(const Problem& problem, int key_head, int row) const {
+    const int query = problem.group.divide(row);
+    return {entry, first_query + query, (key_head - query) * problem.group.value + row};
   }
 
  private:

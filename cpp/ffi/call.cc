@@ -184,6 +184,7 @@ class Decoder : public Reader {
   }
 
   void read_cache(const CacheReader& keys, const CacheReader& values) {
+    problem.group = Divisor::of(problem.group_size());
     problem.cache_strides = values.strides();
     problem.key_quantisation = keys.quantisation(if_given("key_scales"));
     problem.value_quantisation = values.quantisation(if_given("value_scales"));

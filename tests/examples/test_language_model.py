@@ -1,4 +1,5 @@
 import re
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,6 @@ from flax import nnx
 
 from examples import language_model as lm
 
-ATTENTIONS = (lm.our_attention, lm.stock_attention)
-
 
 @pytest.fixture(autouse=True)
 def _in_full_float32():
@@ -17,70 +16,75 @@ def _in_full_float32():
         yield
 
 
-@jax.jit(static_argnums=(3, 4))
-def logits_of(model, tokens, chunk, pages, attention):
-    return model(tokens, model.empty_cache(pages), chunk, attention)[0]
-
-
-def answers_to(model, prompts, most_tokens, attention):
-    return lm.generate(model, *lm.batch_of(prompts, most_tokens), most_tokens, attention).tolist()
-
-
-def agreed_answers(model, prompts, most_tokens):
-    """Generates with ours. One pass of stock attention over the texts must choose the same."""
-    answers = answers_to(model, prompts, most_tokens, lm.our_attention)
-    texts = lm.batch_of([a + b for a, b in zip(prompts, answers, strict=True)], 0)
-    ours, stock = (np.asarray(logits_of(model, *texts, attention)) for attention in ATTENTIONS)
-    end = model.config.eos_token_id
-    for prompt, answer, own, expected in zip(prompts, answers, ours, stock, strict=True):
-        own, expected = (x[: len(prompt) + most_tokens] for x in (own, expected))
-        np.testing.assert_allclose(own, expected, atol=2e-5 * np.abs(expected).max(), rtol=0)
-        chosen = answer[: answer.index(end) + 1] if end in answer else answer
-        assert chosen == expected[len(prompt) - 1 :][: len(chosen)].argmax(-1).tolist()
-    return answers
+def answers_to(model, prompts, most_tokens, **settings):
+    server = lm.Server(model, **settings)
+    free = sorted(server.free_pages)
+    answers = dict(lm.serve(server, prompts, most_tokens))
+    assert sorted(server.free_pages) == free
+    return [answers[index] for index in range(len(prompts))]
 
 
 def small_model():
-    return lm.Model(lm.Config(50, 32, 48, 2, 4, 2, 1e-5, 1e4, eos_token_id=0), nnx.Rngs(0))
+    return lm.Model(lm.Config(50, 64, 48, 2, 4, 2, 1e-5, 1e4, eos_token_id=0), nnx.Rngs(0))
 
 
-def test_small_random_model():
-    model, random = small_model(), np.random.default_rng(0)
-    prompts = [random.integers(1, 50, length).tolist() for length in (7, 30, 1)]
-    answers = agreed_answers(model, prompts, 20)
-    assert answers == answers_to(model, prompts, 20, lm.stock_attention)
-    assert answers[:1] == answers_to(model, prompts[:1], 20, lm.our_attention)
+def random_texts(*lengths):
+    random = np.random.default_rng(0)
+    return [random.integers(1, 50, length).tolist() for length in lengths]
 
 
-def inside_loops(program):
-    """The text of the loops' bodies, and of all the computations that they call."""
-    computations = dict(re.findall(r"^(%\S+) (.*?)^}", program, re.MULTILINE | re.DOTALL))
+def test_batching_chunks_and_a_shared_prefix_change_no_answer():
+    """The pool is too small for all requests at once, so later ones get used pages."""
+    model, (prefix, *prompts) = small_model(), random_texts(37, 7, 30, 1, 60, 12)
+    crowded = {"step_tokens": 8, "most_requests": 3, "most_pages": 8, "pool_pages": 11}
+    answers = answers_to(model, prompts, 20, prefix=prefix, **crowded)
+    alone = {"attention": lm.stock_attention, "step_tokens": 128, "most_requests": 1}
+    assert answers == answers_to(model, [prefix + x for x in prompts], 20, **alone)
+    assert len({tuple(answer) for answer in answers}) == len(prompts)
 
-    def with_callees(name):
-        callees = computations.keys() & re.findall(r"%[\w.-]+", computations[name])
-        return computations[name] + "".join(map(with_callees, callees))
 
-    return "".join(map(with_callees, re.findall(r"body=(%[\w.-]+)", program)))
+@pytest.mark.parametrize(("format", "bound"), [("fp8", 0.01), ("int8", 0.003), ("nvfp4", 0.05)])
+def test_a_quantised_cache_changes_the_perplexity_a_little(format, bound):
+    model, texts = small_model(), jnp.array(random_texts(40, 40))
+    assert (
+        0 < abs(lm.perplexity(model, texts, format) / lm.perplexity(model, texts, None) - 1) < bound
+    )
 
 
-def test_the_loop_updates_the_cache_in_place():
-    model, batch = small_model(), lm.batch_of([[1, 2, 3], [4]], 1000)
-    program = lm.generate.lower(model, *batch, 1000, lm.our_attention).compile().as_text()
-    pool = ",".join(map(str, model.empty_cache(batch[2])[0][0].shape))
-    makers = re.findall(rf"= f32\[{pool}\]\S* ([\w-]+)\(", inside_loops(program))
-    assert {"scatter", "dynamic-update-slice"} & set(makers)  # XLA may expand one into the other
-    assert "copy" not in makers
+def test_a_request_that_cannot_fit_is_refused():
+    with pytest.raises(ValueError, match="room for an answer of 29 tokens"):
+        lm.Server(small_model(), most_pages=2).submit([1, 2, 3], 30)
+
+
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_a_step_updates_the_cache_in_place(format):
+    model, batch = small_model(), lm.Batch(np.int32([[1, 2]]), np.int32([5]), np.int32([0, 3]))
+    arguments = np.int32([1, 2, 3, 0]), model.empty_cache(999, format), batch, lm.our_attention
+    program = lm.choose_tokens.lower(model, *arguments).compile().as_text()
+    assert program.count('"jax_attn_append_v1"') == 4
+    assert not re.search(r"\[999,16,2,\d+\]\S* (copy|fusion)\(", program)
 
 
 @pytest.mark.thorough
-def test_pretrained_model():
+def test_pretrained_model(monkeypatch, capsys):
     try:
         folder = lm.download()
     except OSError as error:
         pytest.skip(f"{lm.MODEL} cannot be downloaded: {error}")
-    model, tokenizer = lm.load(folder, jnp.float32)
+    load = lm.load
+    monkeypatch.setattr(lm, "load", lambda folder, _: load(folder, jnp.float32))
     questions = "What is the capital of France?", "Which planet do people live on? Answer briefly."
-    prompts = [lm.chat_prompt(tokenizer, question) for question in questions]
-    first, second = map(tokenizer.decode, agreed_answers(model, prompts, 24))
-    assert "Paris" in first
-    assert "Earth" in second
+
+    def printed(*options):
+        monkeypatch.setattr(
+            sys, "argv", ["", *questions, "--tokens=14", f"--folder={folder}", *options]
+        )
+        lm.main()
+        text, _, rate = capsys.readouterr().out.rpartition("\n\n")
+        assert "tokens a second" in rate
+        return text
+
+    text = printed()
+    assert "Paris" in text
+    assert "Earth" in text
+    assert text == printed("--stock")

@@ -5,9 +5,9 @@
 // a key head of its own and straight into the registers that mma.sync reads.
 #pragma once
 
+#include "core/feature_sets.h"
 #include "cuda/device/mma/config.h"
 #include "cuda/device/serving/config.h"
-#include "core/feature_sets.h"
 
 namespace jax_attn::decoding {
 
@@ -16,7 +16,8 @@ struct QuantisedTiles {
   using Features = Serving;
   static constexpr CacheFormat kFormat = kFormatT;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kHeadSize;
-  static constexpr int kHeld = warp::kRows, kStreamed = serving::kSlabKeys, kStages = kHeadSize > 128 ? 2 : 3;
+  static constexpr int kHeld = warp::kRows, kStreamed = serving::kSlabKeys,
+                       kStages = kHeadSize > 128 ? 2 : 3;
 
   // Key heads at work on a multiprocessor, as the registers allow, and at most in one block.
   static constexpr int kResidentHeads = kHeadSize > 64 ? 8 : 12, kMaxBlockHeads = 4;

@@ -25,6 +25,10 @@ JAX_ATTN_DEVICE T load_global(const T* address) {
   return __ldg(address);
 }
 
+JAX_ATTN_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // The bits of one element of two or four bytes.
 template <class T>
 JAX_ATTN_DEVICE uint32_t load_global_bits(const T* address) {

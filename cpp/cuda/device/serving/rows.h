@@ -25,23 +25,17 @@ JAX_ATTN_DEVICE void copy_queries(const Params& params, const ServingTask& task,
       query_row(params.problem, task, first_row + warp::lane() % warp::kRows));
 }
 
-// The same, straight into registers.
-template <class Element, int kHeadSize>
-JAX_ATTN_DEVICE void load_queries(const Params& params, const ServingTask& task, int first_row,
-                                  warp::Operand<Element, kHeadSize>& queries) {
-  const int channels = params.problem.head_size;
-#pragma unroll
-  for (int i = 0; i < warp::kThreadRows; ++i) {
-    const int row = query_row(params.problem, task, first_row + warp::fragment_row(i));
-    const uint32_t* own = static_cast<const uint32_t*>(params.buffers.query) +
-                          int64_t{row} * (channels / 2) + warp::lane_in_quad();
-    ptx::pin(own);
-    const int end = row == kNoRow ? 0 : channels;
-#pragma unroll
-    for (int column = 0; column < kHeadSize; column += 8) {
-      queries.registers[column / 16][column / 8 % 2 * 2 + i] =
-          column < end ? ptx::load_global(own + column / 2) : 0;
-    }
+// By a whole warp, some time before that.
+JAX_ATTN_DEVICE void prefetch_queries(const Params& params, const ServingTask& task,
+                                      int element_bytes) {
+  constexpr int kLineBytes = 128;
+  const int row_bytes = params.problem.head_size * element_bytes;
+#pragma unroll 1
+  for (int row = warp::lane(); row < task.rows.size(); row += warp::kThreads) {
+    const uint8_t* const first = static_cast<const uint8_t*>(params.buffers.query) +
+                                 int64_t{query_row(params.problem, task, row)} * row_bytes;
+#pragma unroll 1
+    for (int byte = 0; byte < row_bytes; byte += kLineBytes) ptx::prefetch_to_l2(first + byte);
   }
 }
 

@@ -34,6 +34,31 @@ struct Listed {
   }
 };
 
+// A claimed task, in one word that can be passed on: its list, and how many follow it there.
+struct Ticket {
+  int word;
+
+  // By one thread: from the worker's own queue and, once that is empty, from the other.
+  JAX_ATTN_DEVICE static Ticket claim(const Params& params, int worker) {
+    PlanTables::Totals& totals = *params.tables.totals;
+    int list =
+        worker < totals.prefill_workers ? PlanTables::kPrefillTasks : PlanTables::kDecodingTasks;
+    int after = ptx::fetch_add(totals.counts + list, -1) - 1;
+    if (after < 0) after = ptx::fetch_add(totals.counts + (list ^= 1), -1) - 1;
+    return {2 * after + list};
+  }
+
+  // The same by a whole warp, for a block that is a worker.
+  JAX_ATTN_DEVICE static Ticket claim_for_block(const Params& params) {
+    return {ptx::shuffle(warp::lane() == 0 ? claim(params, ptx::block_index()).word : 0, 0)};
+  }
+
+  JAX_ATTN_DEVICE explicit operator bool() const { return word >= 0; }
+  JAX_ATTN_DEVICE Listed find(const Params& params) const {
+    return Listed::find(params, word % 2, word / 2);
+  }
+};
+
 // A task's keys are summed in runs, which lie at multiples of `run_keys` and are merged in float32.
 // That keeps a long sum from drifting (see warp/long_sum.h), and makes a reproducible one. To a
 // main loop each run is a task, and most tasks have only one.
@@ -59,12 +84,25 @@ struct Run : ServingTask {
     return own;
   }
 
-  // Becomes the block's next, by a whole warp. Returns false if there is none.
-  JAX_ATTN_DEVICE bool advance(const Params& params) {
+  // Keeps `count` of its rows, after the first `skipped`.
+  JAX_ATTN_DEVICE void narrow_rows(int skipped, int count) {
+    rows = rows.intersect(Interval::of_size(rows.begin + skipped, count));
+    if (is_part()) first_partial_row += skipped * parts;
+  }
+
+  // Becomes the next, by a whole warp: of its task or else of `claim()`. Returns false if there is
+  // none.
+  template <class Claim>
+  JAX_ATTN_DEVICE bool advance(const Params& params, Claim claim) {
     is_first = is_last();
-    if (is_first && !claim(params)) return false;
-    if (is_first) keys_end = keys.end;
-    if (!is_first) keys.begin = keys.end;
+    if (is_first) {
+      const Ticket ticket = claim();
+      if (!ticket) return false;
+      become(params, ticket.find(params));
+      keys_end = keys.end;
+    } else {
+      keys.begin = keys.end;
+    }
     keys.end = lesser((keys.begin | (params.run_keys - 1)) + 1, keys_end);
     steps = aligned_tiles(keys, params.shape.tile_keys).size();
     is_merged = !is_first || !is_last() || (params.problem.reproducible && !is_part());
@@ -72,21 +110,6 @@ struct Run : ServingTask {
   }
 
  private:
-  // From the block's own queue and, once that is empty, from the other.
-  JAX_ATTN_DEVICE bool claim(const Params& params) {
-    PlanTables::Totals& totals = *params.tables.totals;
-    const auto take_from = [&](int list) {
-      return ptx::shuffle(warp::lane() == 0 ? ptx::fetch_add(totals.counts + list, -1) - 1 : 0, 0);
-    };
-    int list = ptx::block_index() < totals.prefill_workers ? PlanTables::kPrefillTasks
-                                                           : PlanTables::kDecodingTasks;
-    int after = take_from(list);
-    if (after < 0) after = take_from(list ^= 1);
-    if (after < 0) return false;
-    become(params, Listed::find(params, list, after));
-    return true;
-  }
-
   // Tasks that run at the same time are the tiles of one head, which read the same keys, or else
   // neighbouring heads, which read the same pages.
   JAX_ATTN_DEVICE void become(const Params& params, const Listed& found) {
@@ -119,7 +142,7 @@ class SharedRun {
     for (bool is_first = true;; is_first = false) {
       if (warp::index() == 0) {
         Run next = is_first ? Run{} : run_;
-        const bool exists = next.advance(params);
+        const bool exists = next.advance(params, [&] { return Ticket::claim_for_block(params); });
         ptx::sync_warp();
         if (warp::lane() == 0) run_ = next, exists_ = exists;
       }

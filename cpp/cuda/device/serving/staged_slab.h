@@ -110,12 +110,14 @@ class StagedSlab {
 #pragma unroll 1
     for (uint32_t panel = 0; panel < kPanels; ++panel) {
       uint32_t words[kChunks][4];
-      const auto load = [&](int chunk) { ptx::load_shared_words(words[chunk], bytes_.cursor(lane, panel * kChunks + chunk).address); };
+      const auto load = [&](int chunk) {
+        ptx::load_shared_words(words[chunk], bytes_.cursor(lane, panel * kChunks + chunk).address);
+      };
       load(0);
 #pragma unroll
       for (int first = 0; first < kPanelChannels; first += 8) {
         if (first % 16 == 0 && first / 16 + 1 < kChunks) load(first / 16 + 1);
-float values[8];
+        float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           values[i] = value_of(words[first / 16][(first % 16 + i) / 4], i % 4);
@@ -164,6 +166,9 @@ class alignas(16) KeyScales {
   JAX_ATTN_DEVICE void set(uint32_t key, float scale) {
     scales_[key / 16 * 16 + key % 8 / 2 * 4 + key / 8 % 2 * 2 + key % 2] = scale;
   }
+
+  // Of the factors from `key`, a multiple of 16.
+  JAX_ATTN_DEVICE uint32_t address_of(int key) const { return ptx::shared_address(scales_ + key); }
 
   JAX_ATTN_DEVICE void apply(warp::Accumulator<kTileKeys>& scores) const {
     const float4* const own = reinterpret_cast<const float4*>(scales_) + warp::lane_in_quad();

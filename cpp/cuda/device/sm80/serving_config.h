@@ -3,9 +3,9 @@
 
 #include <type_traits>
 
+#include "core/feature_sets.h"
 #include "cuda/device/mma/config.h"
 #include "cuda/device/serving/config.h"
-#include "core/feature_sets.h"
 
 namespace jax_attn::sm80 {
 

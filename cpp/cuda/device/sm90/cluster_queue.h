@@ -1,4 +1,4 @@
-// How a persistent cluster gets its work: its first producer claims an item, and tells everyone.
+// How a persistent cluster gets its work: one of its producers claims an item, and tells everyone.
 //
 // Items take equally long, but multiprocessors differ by a percent or two. With shares fixed in
 // advance, those that read the same tiles would drift further apart than L2 remembers.
@@ -21,15 +21,21 @@ class ClusterQueue {
   }
 
   // By the producer of every block, before anyone can have the cluster's `sequence`-th item.
-  // `claimed` is zero at launch.
-  JAX_ATTN_DEVICE void request(uint32_t sequence, int* claimed) {
+  // That of the rank `claimer` calls `claim()` for it.
+  template <class Claim>
+  JAX_ATTN_DEVICE void request(uint32_t sequence, int claimer, Claim claim) {
     const int slot = sequence % kSlots;
     ptx::mbarrier_arrive_expecting(filled_[slot], sizeof(int));
-    if (rank() != 0) return;
-    const int item = ptx::fetch_add(claimed, 1);
+    if (rank() != claimer) return;
+    const int item = claim();
     for (int other = 0; other < kClusterBlocks; ++other) {
       ptx::store_async_at(items_[slot], item, filled_[slot], other);
     }
+  }
+
+  // For items that are numbered by a counter, which is zero at launch.
+  JAX_ATTN_DEVICE void request(uint32_t sequence, int* claimed) {
+    request(sequence, 0, [&] { return ptx::fetch_add(claimed, 1); });
   }
 
   JAX_ATTN_DEVICE int await(uint32_t sequence) {

@@ -148,15 +148,17 @@ TensorMap map_of_cache(const Problem& problem, const void* data, int channels,
 template <class Element, class Tiles>
 void launch_on_hopper(const Problem& problem, const ForwardBuffers& buffers, Interval rows,
                       Context context) {
-  const int workers = context.device.multiprocessors;
-  plan_and_launch<Element>(problem, buffers, {Tiles::kHeld, Tiles::kStreamed, 1, rows, workers}, context, [&](const Context& own, const serving::Params& common) {
+  const int workers = greater(context.device.multiprocessors / Tiles::kClusterBlocks, 1);
+  plan_and_launch<Element>(
+      problem, buffers, {Tiles::kHeld, Tiles::kStreamed, 1, rows, workers}, context,
+      [&](const Context& own, const serving::Params& common) {
         sm90::ServingParams params{.common = common};
         if (!problem.key_quantisation)
           params.maps[serving::kKeys] = map_of_cache(problem, buffers.key, problem.head_size, own);
         if (!problem.value_quantisation)
           params.maps[serving::kValues] =
               map_of_cache(problem, buffers.value, problem.value_head_size, own);
-        own.launch<sm90::Serve<Element, Tiles>>(workers, params);
+        own.launch<sm90::Serve<Element, Tiles>>(workers * Tiles::kClusterBlocks, params);
       });
 }
 

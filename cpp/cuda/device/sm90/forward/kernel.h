@@ -39,7 +39,7 @@ class ForwardProducts {
   template <int kStillRunning>
   JAX_ATTN_DEVICE void finish_values(Out& out) {
     finish_products<kStillRunning>(out);
-    release(shared_.value_pipeline, value_item_++);
+    release_values();
   }
 
  protected:
@@ -57,6 +57,7 @@ class ForwardProducts {
   }
 
   JAX_ATTN_DEVICE void release_keys() { release(shared_.key_pipeline, key_item_++); }
+  JAX_ATTN_DEVICE void release_values() { release(shared_.value_pipeline, value_item_++); }
   JAX_ATTN_DEVICE int key_stage() const { return shared_.key_pipeline.stage(key_item_); }
 
   // Of this consumer, and of this warp.

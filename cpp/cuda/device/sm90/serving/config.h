@@ -7,9 +7,13 @@
 
 namespace jax_attn::sm90 {
 
-struct ServingRoles : Roles<2> {
+inline constexpr int kServingBlockRows = 2 * kWarpgroupRows;
+
+template <int kClusterBlocks, int kProducerRegistersT>
+struct ServingRoles : Roles<2, kClusterBlocks> {
   static constexpr bool kProducerIsOneThread = false;
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+  static constexpr int kProducerRegisters = kProducerRegistersT;
+  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 };
 
 // Only the variants that convert can read a quantised cache.
@@ -17,12 +21,21 @@ template <int kHeadSizeT, class FeaturesT, bool kConvertsT>
 struct ServingTiles : Heads<kHeadSizeT> {
   using Features = FeaturesT;
   static constexpr bool kConverts = kConvertsT;
-  static constexpr bool kQueryInRegisters = kHeadSizeT <= 128 && !Features::may_have(kSoftCap);
-  static constexpr int kHeld = 2 * kWarpgroupRows, kStreamed = kHeadSizeT <= 128 ? 128 : 64;
+  static constexpr int kStreamed = kHeadSizeT <= 128 ? 128 : 64;
+
+  // Converting a tile takes longer than multiplying it. So two blocks form a cluster, which holds
+  // twice the rows, and each converts half of a tile for both.
+  static constexpr int kClusterBlocks = kConverts && kHeadSizeT <= 128 ? 2 : 1;
+  static constexpr int kHeld = kClusterBlocks * kServingBlockRows;
+
+  // The producer takes many registers. With the queries in those that are left, a softmax would
+  // have none to begin beside the values' product.
+  static constexpr bool kQueryInRegisters = false;
+  using BlockRoles = ServingRoles<kClusterBlocks, kHeadSizeT == 256 ? 56 : kConverts ? 88 : 72>;
 
   // As many as fit. Quantised slabs, so many for each producer warp, take the room of one stage.
   static constexpr int kStages = kHeadSizeT == 256 ? 2 : (kHeadSizeT == 128 ? 3 : 4) - kConverts;
-  static constexpr int kStagedSlabs = (kQueryInRegisters ? 512 : 256) / kHeadSizeT;
+  static constexpr int kStagedSlabs = kHeadSizeT == 256 ? 1 : 3;
 };
 
 // A call takes the first that fits it.
@@ -42,7 +55,8 @@ template <class Element, class Tiles>
 struct ServingStorage;
 
 template <class Element, class Tiles>
-struct Serve : PersistentKernel<ServingParams, ServingStorage<Element, Tiles>, ServingRoles> {
+struct Serve
+    : PersistentKernel<ServingParams, ServingStorage<Element, Tiles>, typename Tiles::BlockRoles> {
   static constexpr bool kStartsEarly = true;
 };
 

@@ -37,21 +37,17 @@ class ServingOperations : public ForwardProducts<Element, Tiles, ServingStorage<
       ping_pong.wait();
       ping_pong.signal();
       shared_.value_pipeline.wait(this->value_item_);
-      shared_.value_pipeline.release(this->value_item_++);
+      this->release_values();
     }
   }
 
   // Rows of several heads are no box for TMA, so each warp fetches its own.
   JAX_ATTN_DEVICE void await_queries(const serving::Run& run) {
     if (!ptx::uniform(run.is_first)) return;
-    if constexpr (Tiles::kQueryInRegisters) {
-      serving::load_queries(params_, run, first_in_tile(), this->query_);
-    } else {
-      serving::copy_queries<Element, Tiles::kHeadSize>(params_, run, first_in_tile(),
-                                                       shared_.query[consumer_], warp_first_row());
-      ptx::wait_for_copies();
-      ptx::fence_async_proxy();
-    }
+    serving::copy_queries<Element, Tiles::kHeadSize>(params_, run, first_in_tile(),
+                                                     shared_.query[consumer_], warp_first_row());
+    ptx::wait_for_copies();
+    ptx::fence_async_proxy();
   }
 
   JAX_ATTN_DEVICE float begin(const serving::Run& run) {
@@ -68,9 +64,7 @@ class ServingOperations : public ForwardProducts<Element, Tiles, ServingStorage<
   }
 
   JAX_ATTN_DEVICE void start_scores(Scores& scores) {
-    this->multiply_keys(scores, [&] {
-      if constexpr (!Tiles::kQueryInRegisters) return shared_.query + consumer_;
-    });
+    this->multiply_keys(scores, [&] { return shared_.query + consumer_; });
   }
 
   template <int kStillRunning>
@@ -104,7 +98,7 @@ class ServingOperations : public ForwardProducts<Element, Tiles, ServingStorage<
 
 template <class Element, class Tiles>
 JAX_ATTN_DEVICE void run_kernel(Serve<Element, Tiles>, const ServingParams& params) {
-  run_specialised_block<ServingRoles, ServingProducer<Element, Tiles>,
+  run_specialised_block<typename Tiles::BlockRoles, ServingProducer<Element, Tiles>,
                         ForwardConsumer<ServingOperations<Element, Tiles>>>(params);
 }
 

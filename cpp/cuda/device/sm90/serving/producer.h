@@ -4,8 +4,10 @@
 
 #include <cstdint>
 
+#include "cuda/device/serving/rows.h"
 #include "cuda/device/serving/schedule.h"
 #include "cuda/device/serving/staged_slab.h"
+#include "cuda/device/sm90/cluster_queue.h"
 #include "cuda/device/sm90/serving/config.h"
 #include "cuda/device/tma/shared_tile.h"
 #include "cuda/device/tma/work_queue.h"
@@ -16,15 +18,14 @@ inline constexpr int kWarpsOfASide = kWarpgroupWarps / serving::kSides;
 
 template <class Element, class Tiles>
 struct ServingStorage {
-  static constexpr int kConsumers = ServingRoles::kConsumers;
+  static constexpr int kConsumers = Tiles::BlockRoles::kConsumers;
+  static constexpr bool kIsPaired = Tiles::kClusterBlocks == 2;
   using Tile = SharedTile<Element, Tiles::kStreamed, Tiles::kHeadSize>;
   using Slab = serving::StagedSlab<Element, Tiles::kHeadSize>;
 
   Tile key[Tiles::kStages];
   Tile value[Tiles::kStages];
-  OnlyIf<!Tiles::kQueryInRegisters,
-         SharedTile<Element, kWarpgroupRows, Tiles::kHeadSize>[kConsumers]>
-      query;
+  SharedTile<Element, kWarpgroupRows, Tiles::kHeadSize> query[kConsumers];
   OnlyIf<Tiles::kConverts, Slab[kWarpgroupWarps][Tiles::kStagedSlabs]> slabs;
   OnlyIf<Tiles::kConverts, serving::KeyScales<Tiles::kStreamed>[Tiles::kStages]> key_scales;
 
@@ -34,11 +35,16 @@ struct ServingStorage {
   // It must outlast the tasks whose slabs are still staged, or the producer would wait for itself.
   TaskQueue<serving::Run, 8> queue;
 
+  // The two blocks claim in turn, so neither gets more than two tickets ahead.
+  using Tickets = ClusterQueue<2, 4>;
+  OnlyIf<kIsPaired, Tickets> tickets;
+
   JAX_ATTN_DEVICE void initialise() {
-    constexpr int kWarps = ServingRoles::kConsumerWarps;
-    key_pipeline.initialise(kWarps, kWarpsOfASide);
-    value_pipeline.initialise(kWarps, kWarpsOfASide);
+    constexpr int kWarps = Tiles::BlockRoles::kConsumerWarps;
+    key_pipeline.initialise(kWarps * Tiles::kClusterBlocks, kWarpsOfASide);
+    value_pipeline.initialise(kWarps * Tiles::kClusterBlocks, kWarpsOfASide);
     queue.initialise(kWarps + kWarpgroupWarps);
+    if constexpr (kIsPaired) tickets.initialise();
     if constexpr (Tiles::kConverts) {  // for keys that are not quantised beside values that are
 #pragma unroll 1
       for (int i = 0; i < Tiles::kStages * Tiles::kStreamed; ++i)
@@ -73,11 +79,16 @@ class ServingProducer {
       shared_.queue.pop(item);
     }
     ptx::let_next_kernel_start();
+    // A block must outlive the other's last arrivals at its barriers.
+    if constexpr (Storage::kIsPaired) pipeline().drain(filled_);
   }
 
  private:
   static constexpr int kShareKeys = Tiles::kStreamed / kWarpsOfASide;
   static constexpr int kShareSlabs = kShareKeys / serving::kSlabKeys;
+  static constexpr int kBoxKeys = Pages::kSizeMultiple, kBoxes = kShareKeys / kBoxKeys;
+
+  JAX_ATTN_DEVICE static int rank() { return Storage::kIsPaired ? Storage::Tickets::rank() : 0; }
 
   JAX_ATTN_DEVICE serving::CacheSide side() const {
     return serving::CacheSide(warp_ / kWarpsOfASide);
@@ -98,46 +109,78 @@ class ServingProducer {
 
   JAX_ATTN_DEVICE void schedule(uint32_t item) {
     serving::Run run = item == 0 ? serving::Run{} : shared_.queue[item - 1];
-    const bool has_run = run.advance(params_.common);
+    const bool has_run = run.advance(params_.common, [&] { return claim(); });
+    if (Storage::kIsPaired && run.is_first)
+      run.narrow_rows(rank() * kServingBlockRows, kServingBlockRows);
     if (ptx::elect_one()) has_run ? void(shared_.queue.push(item, run)) : shared_.queue.close(item);
+    if (has_run && run.is_first && run.steps > 0)
+      serving::prefetch_queries(params_.common, run, sizeof(Element));
     ptx::sync_warp();
   }
 
-  // TMA can neither leave out the keys that may be NaN, nor follow small pages.
-  JAX_ATTN_DEVICE void load(const serving::Run& run, int steps) {
-    const serving::KeySource source(params_.common, run, side());
-    const Interval by_tma = problem_.features & kSmallPages ? Interval{} : run.keys;
-    int first = first_key(run);
-#pragma unroll 1
-    for (; steps > 0; --steps, ++filled_, first += Tiles::kStreamed) {
-      ptx::uniform(by_tma.contains(Interval::of_size(first, kShareKeys)))
-          ? load_by_tma(source, run.key_head, first)
-          : load_by_lanes(source, first);
+  JAX_ATTN_DEVICE serving::Ticket claim() {
+    if constexpr (Storage::kIsPaired) {
+      const auto for_pair = [&] {
+        return serving::Ticket::claim(params_.common, ptx::block_index() / 2).word;
+      };
+      if (ptx::elect_one()) shared_.tickets.request(claimed_, claimed_ % 2, for_pair);
+      ptx::sync_warp();
+      return {shared_.tickets.await(claimed_++)};
+    } else {
+      return serving::Ticket::claim_for_block(params_.common);
     }
   }
 
-  JAX_ATTN_DEVICE void load_by_tma(const serving::KeySource& source, int key_head, int first) {
-    constexpr int kBoxKeys = Pages::kSizeMultiple, kBoxes = kShareKeys / kBoxKeys;
-    const uint32_t own_row = source.row_of(source.look_up(first + source.lane % kBoxes * kBoxKeys));
-    const int own_token = problem_.heads_first ? own_row : own_row / problem_.key_heads;
-    const int head = ptx::uniform(problem_.heads_first ? 0 : key_head);
+  // TMA can neither leave out the keys that may be NaN, nor follow small pages. Every instruction
+  // of its path takes a turn from a softmax, so the lanes look up the boxes of several steps at
+  // once.
+  JAX_ATTN_DEVICE void load(const serving::Run& run, int steps) {
+    constexpr int kBatchSteps = warp::kThreads / kBoxes;
+    int own_token = 0;
+#pragma unroll 1
+    for (uint32_t step = 0; step < uint32_t(steps); ++step, ++filled_) {
+      const int first = first_key(run) + step * Tiles::kStreamed;
+      const bool has_boxes = !(problem_.features & kSmallPages);
+      if (has_boxes && step % kBatchSteps == 0) {
+        const uint32_t lane = warp::lane();
+        own_token =
+            token_of(run, first + lane / kBoxes * Tiles::kStreamed + lane % kBoxes * kBoxKeys);
+      }
+      const bool is_whole = has_boxes && run.keys.contains(Interval::of_size(first, kShareKeys));
+      ptx::uniform(is_whole) ? load_by_tma(run, own_token, step % kBatchSteps * kBoxes)
+                             : load_by_lanes(run, first);
+    }
+  }
+
+  // As the tensor map counts them.
+  JAX_ATTN_DEVICE int token_of(const serving::Run& run, int key) const {
+    const serving::KeySource source(params_.common, run, side());
+    const uint32_t row = source.row_of(source.look_up(key));
+    return problem_.heads_first ? row : row / problem_.key_heads;
+  }
+
+  // The lanes from `first_lane` have the tokens of its boxes.
+  JAX_ATTN_DEVICE void load_by_tma(const serving::Run& run, int own_token, int first_lane) {
+    const int head = problem_.heads_first ? 0 : run.key_head;
+    const ptx::CachePolicy policy = ptx::cache_policy(run.reads_keys_alone);
     int tokens[kBoxes];
 #pragma unroll
-    for (int box = 0; box < kBoxes; ++box) tokens[box] = ptx::shuffle(own_token, box);
+    for (int box = 0; box < kBoxes; ++box) tokens[box] = ptx::shuffle(own_token, first_lane + box);
     pipeline().acquire(filled_);
     if (ptx::elect_one()) {
       ptx::Mbarrier& barrier =
           pipeline().publish_copies(filled_, Storage::Tile::kBytes / kWarpsOfASide);
 #pragma unroll
       for (int box = 0; box < kBoxes; ++box) {
-        tile(filled_).load_rows(source.policy, first_row() + box * kBoxKeys, params_.maps[side()],
+        tile(filled_).load_rows(policy, first_row() + box * kBoxKeys, params_.maps[side()],
                                 {0, head, tokens[box]}, barrier);
       }
     }
     ptx::sync_warp();
   }
 
-  JAX_ATTN_DEVICE void load_by_lanes(const serving::KeySource& source, int first) {
+  JAX_ATTN_DEVICE void load_by_lanes(const serving::Run& run, int first) {
+    const serving::KeySource source(params_.common, run, side());
     serving::KeySource::Key keys[kShareSlabs];
 #pragma unroll
     for (int slab = 0; slab < kShareSlabs; ++slab)
@@ -149,57 +192,72 @@ class ServingProducer {
                                                   first_row() + slab * serving::kSlabKeys);
     }
     ptx::wait_for_copies();
-    publish(filled_);
-  }
-
-  JAX_ATTN_DEVICE void publish(uint32_t item) {
     ptx::fence_async_proxy();
-    arrive_as_warp(pipeline().full(item));
+    arrive_as_warp(pipeline().full(filled_));
   }
 
-  // Copies run a whole ring of slabs ahead of their conversion, from one task into the next. Where
-  // there are no steps, the ring is emptied.
+  // A warp converts one slab of each tile. Copies run a whole ring of slabs ahead of that, from one
+  // task into the next. Where there are no steps, the ring is emptied.
   JAX_ATTN_DEVICE void stage_and_convert(const serving::Run& run, int steps) {
+    static_assert(kShareSlabs == Tiles::kClusterBlocks);
     const bool is_draining = steps == 0;
     const serving::KeySource source(params_.common, run, side());
-    const uint32_t first = first_key(run) + source.lane;
-    const uint32_t slabs = is_draining ? staged_ - filled_ : steps * kShareSlabs;
+    int own_key = first_key(run) + rank() * serving::kSlabKeys + source.lane;
     if (is_draining) ptx::wait_for_copies();
 #pragma unroll 1
-    for (uint32_t slab = 0; slab < slabs; ++slab) {
+    for (int left = is_draining ? staged_ - filled_ : steps; left > 0;
+         --left, own_key += Tiles::kStreamed) {
       serving::KeySource::Key key;
-      if (!is_draining)
-        key = source.look_up(first + slab / kShareSlabs * Tiles::kStreamed +
-                             slab % kShareSlabs * serving::kSlabKeys);
-      if (is_draining || staged_ - filled_ == Tiles::kStagedSlabs) convert_oldest(source.lane);
+      if (!is_draining) key = source.look_up(own_key);
+      if (is_draining || staged_ - filled_ == Tiles::kStagedSlabs) convert(filled_++, source.lane);
       if (!is_draining) staged_slab(staged_++).start(source, key, array().quantisation.format);
       ptx::commit_copies();
     }
   }
 
-  JAX_ATTN_DEVICE auto& staged_slab(uint32_t index) const {
-    return shared_.slabs[warp_][index % Tiles::kStagedSlabs];
+  JAX_ATTN_DEVICE auto& staged_slab(uint32_t item) const {
+    return shared_.slabs[warp_][item % Tiles::kStagedSlabs];
   }
 
-  JAX_ATTN_DEVICE void convert_oldest(uint32_t lane) {
-    const uint32_t item = filled_ / kShareSlabs, slab = filled_ % kShareSlabs;
-    const int first = first_row() + slab * serving::kSlabKeys;
+  JAX_ATTN_DEVICE void convert(uint32_t item, uint32_t lane) {
+    const int first = first_row() + rank() * serving::kSlabKeys;
     ptx::wait_for_all_but_latest_groups<Tiles::kStagedSlabs - 1>();
-    if (slab == 0) pipeline().acquire(item);
+    pipeline().acquire(item);
     ptx::sync_warp();
     const float scale =
-        staged_slab(filled_++).convert(array().quantisation, side(), lane, tile(item), first);
+        staged_slab(item).convert(array().quantisation, side(), lane, tile(item), first);
     if (side() == serving::kKeys)
       shared_.key_scales[pipeline().stage(item)].set(first + lane, scale);
-    slab == kShareSlabs - 1 ? publish(item) : ptx::sync_warp();
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if (ptx::elect_one())
+      Storage::kIsPaired ? exchange_slabs(item, first) : pipeline().publish(item);
+    ptx::sync_warp();
+  }
+
+  // Sends this slab to the other block, and expects as much from there.
+  JAX_ATTN_DEVICE void exchange_slabs(uint32_t item, int first) {
+    constexpr int kPanelBytes = serving::kSlabKeys * kPanelRowBytes,
+                  kScaleBytes = serving::kSlabKeys * sizeof(float);
+    const bool has_scales = side() == serving::kKeys;
+    ptx::Mbarrier& barrier = pipeline().publish_copies(
+        item, panels_for(Tiles::kHeadSize) * kPanelBytes + has_scales * kScaleBytes);
+    const auto send = [&](uint32_t address, int bytes) {
+      ptx::bulk_copy_to(address, address, bytes, barrier, 1 - rank());
+    };
+#pragma unroll
+    for (int column = 0; column < Tiles::kHeadSize; column += kPanelColumns)
+      send(tile(item).box_address(first, column), kPanelBytes);
+    if (has_scales) send(shared_.key_scales[pipeline().stage(item)].address_of(first), kScaleBytes);
   }
 
   const ServingParams& params_;
   const Problem& problem_;
   Storage& shared_;
   const uint32_t warp_;
-  uint32_t filled_ = 0;  // shares of a tile or, of a quantised cache, slabs
+  uint32_t filled_ = 0;  // tiles
   uint32_t staged_ = 0;
+  uint32_t claimed_ = 0;
 };
 
 }  // namespace jax_attn::sm90

@@ -124,8 +124,13 @@ uint32_t add_pairs(uint32_t a, uint32_t b) {
 
 template <class Element>
 uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  return pack<Element>(widen<Element>(a, 0) * widen<Element>(b, 0),
-                       widen<Element>(a, 1) * widen<Element>(b, 1));
+  // XLA's threads take a subnormal float for zero.
+  const auto exact = [](uint32_t pair, int half) -> double {
+    const uint16_t bits = pair >> 16 * half;
+    if (!std::is_same_v<Element, BFloat16> || bits & 0x7f80) return widen<Element>(bits);
+    return (bits & 0x7f) * (bits & 0x8000 ? -0x1p-133 : 0x1p-133);
+  };
+  return pack<Element>(exact(a, 0) * exact(b, 0), exact(a, 1) * exact(b, 1));
 }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {

@@ -47,6 +47,10 @@ T load_global(const T* address) {
   return sim::load(sim::Space::kGlobal, address);
 }
 
+inline void prefetch_to_l2(const void* address) {
+  load_global(static_cast<const uint8_t*>(address));
+}
+
 template <class T>
 uint32_t load_global_bits(const T* address) {
   return load_global(
