@@ -51,6 +51,8 @@ def _unless_it_takes_sm100(backend):
     """Any other call would only repeat the cases of simulated-sm80."""
 
     def refusal(call):
+        if call.operation == "append":
+            return None
         # The smallest call has a single query, which goes to the decoding kernel unless it must
         # be reproducible.
         reproducible = call._replace(attributes=call.attributes | {"reproducible": True})

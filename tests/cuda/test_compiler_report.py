@@ -25,6 +25,7 @@ for_each_compiler = pytest.mark.parametrize("major", [12, pytest.param(13, marks
 
 # Parts of mangled names.
 GENERAL_FEATURES, SPLIT_ARITHMETIC = "7General", "ArithmeticIfLb1E"
+SERVING_FEATURES, CONVERTING = "7ServingE", "8DraftingELb1E"
 
 
 def report_of(source, architecture, major):
@@ -64,9 +65,15 @@ def faults_in(report, allowed_bytes=lambda _: 0, local_arrays=None):
 @for_each_compiler
 @pytest.mark.parametrize("source", HOPPER_SOURCES, ids=lambda path: path.name)
 def test_no_spill_and_no_serialised_wgmma(source, major):
-    """The kernels with every feature behind a branch may spill a few registers."""
-    report = report_of(source, "90a", major)
-    assert faults_in(report, lambda name: 64 * (GENERAL_FEATURES in name)) == []
+    """The kernels with features behind a branch may spill a few registers, and so may a producer
+    that converts a quantised cache."""
+
+    def allowed_bytes(name):
+        if SERVING_FEATURES in name:
+            return 160
+        return 64 if GENERAL_FEATURES in name else 16 * (CONVERTING in name)
+
+    assert faults_in(report_of(source, "90a", major), allowed_bytes) == []
 
 
 @pytest.mark.thorough

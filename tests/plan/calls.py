@@ -1,19 +1,27 @@
 """Calls by their sizes and features: as a plan is asked about them, and as cases to run."""
 
 import dataclasses
+import functools
 import random
 
 import jax
 import numpy as np
 
-from jax_attn._backends import convention
+from jax_attn._backends import convention, workspace
 from jax_attn._primitives import kernel_call
+from jax_attn._spec import cache
 from jax_attn._spec.operands import ceil_div, result_type
 from jax_attn._spec.options import Options
 from tests.cases import Case, normal
 
 FEATURES = ("segments", "mask", "bias", "cap", "dropout", "reproducible", "packed", "causal")
+CACHES = ("fp8-cache", "int8-cache", "nvfp4-cache")
 PAGE_SIZE, SEQUENCES = 32, 5
+
+
+@functools.cache
+def _quantised(array, format):
+    return jax.eval_shape(functools.partial(cache.quantise, format=format), array)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +34,7 @@ class Shapes:
     head_size: int
     value_size: int
     dtype: str
-    features: tuple[str, ...] = ()  # of FEATURES, and "fp8", "pages" and "highest"
+    features: tuple[str, ...] = ()  # of FEATURES and CACHES, and "fp8", "pages" and "highest"
     trains: bool = True
 
     def __str__(self):
@@ -63,18 +71,20 @@ class Shapes:
             precision=jax.lax.Precision.HIGHEST if "highest" in self.features else None,
             reproducible="reproducible" in self.features,
             quantize="fp8" if "fp8" in self.features else None,
-            page_size=PAGE_SIZE if "pages" in self.features else None,
         )
 
+    @property
+    def cache_format(self):
+        return next((x.removesuffix("-cache") for x in self.features if x in CACHES), "")
+
     def operands(self, operation):
-        """Their types, with a pool that is not yet cut into pages."""
         batch, queries, keys, heads = self.batch, self.queries, self.keys, self.heads
         pages = ceil_div(keys, PAGE_SIZE)
-        cache = (1, pages * PAGE_SIZE) if "pages" in self.features else (batch, keys)
+        tokens = (pages, PAGE_SIZE) if "pages" in self.features else (batch, keys)
         types = {
             "query": ((batch, queries, heads, self.head_size), self.dtype),
-            "key": ((*cache, self.key_heads, self.head_size), self.dtype),
-            "value": ((*cache, self.key_heads, self.value_size), self.dtype),
+            "key": ((*tokens, self.key_heads, self.head_size), self.dtype),
+            "value": ((*tokens, self.key_heads, self.value_size), self.dtype),
         }
         of_features = {
             "segments": {
@@ -95,6 +105,10 @@ class Shapes:
         for feature in self.features:
             types |= of_features.get(feature, {})
         operands = {name: jax.ShapeDtypeStruct(*x) for name, x in types.items()}
+        for side in ("key", "value") * bool(self.cache_format):
+            operands[side], operands[f"{side}_scales"] = _quantised(
+                operands[side], self.cache_format
+            )
         if operation == "backward":
             residuals = ("out", "lse", "d_out", *self._remainder)
             operands |= {name: result_type(name, operands) for name in residuals}
@@ -104,15 +118,24 @@ class Shapes:
         operands, options = self.operands(operation), self.options
         if operation == "forward":
             results = {x: result_type(x, operands) for x in ("out", "lse", *self._remainder)}
+            results["out"] = results["out"].update(
+                shape=(*results["out"].shape[:3], self.value_size)
+            )
         else:
             results = {x: result_type(x, operands) for x in ("d_query", "d_key", "d_value")}
             if "bias" in operands:
                 results["d_bias"] = kernel_call._bias_gradient_parts(operands, 1)
             results |= kernel_call._centring_arrays(operands, options)
-        for name in ("key", "value") * ("pages" in self.features):
-            _, tokens, *head = operands[name].shape
-            operands[name] = operands[name].update(shape=(tokens // PAGE_SIZE, PAGE_SIZE, *head))
         return convention.attention_call(operation, operands, results, options)
+
+    def workspace_bound(self, operation):
+        operands = self.operands(operation)
+        if "pages" not in self.features and not self.cache_format:
+            return workspace.attention_floats(operation, operands, self.options)
+        keys = ceil_div(self.keys, PAGE_SIZE) * PAGE_SIZE
+        return workspace.split_floats(
+            operands["query"].shape, keys, self.key_heads, self.value_size
+        )
 
     @property
     def operations(self):
@@ -133,8 +156,7 @@ class Shapes:
             "packed": lambda: dict(zip(("cu_seqlens_q", "cu_seqlens_k"), offsets, strict=True)),
             "causal": lambda: {"is_causal": True},
             "highest": lambda: {"precision": "highest"},
-            "fp8": dict,  # its judge asks for that
-        }
+        } | dict.fromkeys(("fp8", *CACHES), dict)  # their judges ask for those
         options = {
             name: x for feature in self.features for name, x in of_features[feature]().items()
         }

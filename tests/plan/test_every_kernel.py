@@ -4,6 +4,7 @@ The plan says which kernels a call launches, so a few calls that reach them all 
 thousands. Which few those are changes with the commit.
 """
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -16,7 +17,8 @@ from jax_attn._backends import native
 from tests import sampling
 from tests.cases import assert_right
 from tests.fp8.judge import assert_right_in_fp8
-from tests.plan.calls import Shapes
+from tests.pages import meaning_of, quantised
+from tests.plan.calls import CACHES, Shapes
 from tests.sim import backend as simulator
 
 # Compute capability, multiprocessors, and the family that is chosen by hand.
@@ -28,8 +30,8 @@ FEATURES += ["reproducible", "reproducible cap"]
 
 
 def candidates_of(head, dtype, precision):
-    def shapes(queries, keys, heads, features="", trains=False):
-        sizes = (1, queries, keys, heads, 2 if heads == 2 else 1, *head)
+    def shapes(queries, keys, heads, features="", trains=False, own_keys=False):
+        sizes = (1, queries, keys, heads, heads if heads == 2 or own_keys else 1, *head)
         return Shapes(*sizes, dtype, (*features.split(), *precision), trains)
 
     yield from (shapes(70, 120, 1, features, trains=True) for features in FEATURES)
@@ -37,10 +39,16 @@ def candidates_of(head, dtype, precision):
     yield shapes(256, 100, 8, trains=True)  # a group that is split between blocks
     yield from (shapes(190, 72, 4, features) for features in ("", "bias"))  # three consumers
     yield from (shapes(rows, 2100, 1) for rows in (30, 190))  # split keys
-    yield shapes(190, 2100, 5)  # both
+    yield shapes(190, 2100, 5, own_keys=True)  # both
     yield shapes(500, 1030, 2)  # blocks in pairs
     yield from (shapes(rows, 300, 4, "mask") for rows in (1, 5))  # decoding
     yield shapes(40, 200, 1, "fp8")
+    for features in ("reproducible", "reproducible cap"):  # serving
+        yield shapes(5, 200, 4, features)
+    yield shapes(5, 1100, 4, "reproducible")  # and its merge
+    if head[0] % 64 == 0:
+        yield from (shapes(rows, 200, 4, format) for rows in (2, 40) for format in CACHES)
+        yield shapes(40, 200, 4, "fp8-cache cap")
 
 
 def candidates():
@@ -86,6 +94,12 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
     with simulator.simulated_gpu_for(request.node, **settings) as backend:
         if "fp8" in shapes.features:
             assert_right_in_fp8(case)
+        elif shapes.cache_format:
+            key, value = (quantised(x, shapes.cache_format) for x in (case.key, case.value))
+            results = dataclasses.replace(case, key=key, value=value).run_forward()
+            assert_right(
+                dataclasses.replace(case, key=meaning_of(key), value=meaning_of(value)), results
+            )
         else:
             assert_right(case, None if shapes.trains else case.run_forward())
         planned = [name for plan in backend.planned for name in plan.launches]
@@ -94,7 +108,9 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
 
 
 def test_simulated_calls_reach_every_kernel_that_is_compiled():
-    """tests/mlp runs those of adaln_swiglu in every format, and tests/cli every probe."""
+    """tests/mlp runs those of adaln_swiglu, tests/cli the probes, and test_append.py the rest."""
     compiled = simulator.library().kernels().decode().splitlines()
-    of_attention = {name for name in compiled if not re.search("Swiglu|Activate|probes::", name)}
+    of_attention = {
+        name for name in compiled if not re.search("Swiglu|Activate|probes::|Append", name)
+    }
     assert set().union(*cover().values()) == of_attention

@@ -6,7 +6,7 @@ import itertools
 import jax
 import pytest
 
-from jax_attn._backends import BACKENDS, workspace
+from jax_attn._backends import BACKENDS
 from tests.plan.calls import FEATURES, Shapes
 from tests.sim import backend as simulator
 from tests.sim.gfx942 import backend as interpreter
@@ -86,10 +86,12 @@ def test_bound_for_symbolic_sizes_is_enough(platform, family, monkeypatch):
     backend, planned = BACKENDS[platform], 0
     for seed in range(1500):
         shapes = Shapes.drawn(seed, 2 ** (8 + seed % 10), (*FEATURES, "fp8", "pages"))
-        for operation in shapes.operations:
-            bound = workspace.attention_floats(
-                operation, shapes.operands(operation), shapes.options
+        if seed % 3 == 0 and set(shapes.features) <= {"pages", "cap", "causal"}:
+            shapes = dataclasses.replace(
+                shapes, features=(*shapes.features, "int8-cache"), trains=False
             )
+        for operation in shapes.operations:
+            bound = shapes.workspace_bound(operation)
             for plan in backend.plans(shapes.call(operation), backend.usual_devices()):
                 assert plan.workspace_bytes <= 4 * bound, (operation, shapes)
                 planned += plan.workspace_bytes > 0

@@ -203,7 +203,7 @@ def test_kernel_family_chosen_by_hand(monkeypatch):
         (lambda q, k, v: (q, k), 0, "the operand value is missing"),
         (lambda q, k, v: (q, k, v), 2, "the operand query_lengths is missing"),
         (lambda q, k, v: (q, k, v), 1 << 15, "the operand page_table is missing"),
-        (lambda q, k, v: (q, k[:, :24], v[:, :24], q), 1 << 15, "pages of a multiple of 16 tokens"),
+        (lambda q, k, v: (q, k.astype("int8"), v), 0, "a quantised cache needs scales"),
         (
             lambda q, k, v: (q, k[:, :16], v, q),
             1 << 15,

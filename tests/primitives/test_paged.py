@@ -107,7 +107,7 @@ def pools(*shape):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        (pools(3, 24, 2, 64), ValueError, "page size, .* multiple of 16, got 24"),
+        (pools(3, 0, 2, 64), ValueError, "page size of key_pages must be a number from 1, got 0"),
         (pools(3, 16, 128), ValueError, r"key_pages must have shape \(pages, .* got \(3, 16, 128"),
         (pools(3, 16, 2, 32), ValueError, "key_pages must have query's head size, 64, got 32"),
         (pools(3, 16, 3, 64), ValueError, "multiple of the number of key heads"),

@@ -19,6 +19,7 @@ from tests.sim.backend import simulated_gpu
 from tests.sim.gfx942.backend import interpreted_gpu
 
 FORMATS = ("fp8", "mxfp8", "nvfp4")
+CACHE_FORMATS = ("fp8", "int8", "nvfp4")
 
 # A device's platform, and the context in which this machine runs its kernels.
 DEVICES = {
@@ -73,6 +74,12 @@ def paged(query, key, value, table, lengths):
     return [jax_attn.paged_attention(query, *pools, table, lengths)]
 
 
+def serving(query, key, value, table, lengths, offsets):
+    pools = (jax_attn.quantize_cache(x.reshape(-1, 4, 1, 8), "fp8") for x in (key, value))
+    written = (jax_attn.append_to_pages(x, query[0, :, :1], table, lengths, offsets) for x in pools)
+    return [jax_attn.ragged_paged_attention(query[0], *written, table, lengths, offsets)]
+
+
 def mlp_inputs():
     shapes = [(5, 64), (64,), (64,), (64,), (64, 128)]
     return [normal(seed, shape, "bfloat16") for seed, shape in enumerate(shapes)]
@@ -111,6 +118,7 @@ def programs():
         "fp8": (("sm90", "sm100"), in_fp8, packed),
         "decoding": (("cpu", "sm90", "gfx942"), decoding, [*tokens(1, 200), np.int32(190)]),
         "paged": (("cpu", "sm90", "gfx942"), paged, tokens(2, 64) + pages),
+        "serving": (("cpu", "sm90"), serving, [*tokens(2, 64), *pages, np.int32([0, 2])]),
         "mlp": (("sm90",), *mlp(None)),
         "mlp_fp8": (("sm90",), *mlp("fp8")),
         "mlp_mxfp8": (("sm100",), *mlp("mxfp8")),
@@ -157,6 +165,20 @@ def record_weights():
     return arrays
 
 
+def record_caches():
+    """NumPy's files have no E4M3 either, so those arrays are bytes."""
+    query, key, value = normal(0, (3, 1, 24, 2, 32), "bfloat16")
+    arrays = numbered("inputs", [query, 3 * key + 5, value])
+    for format in CACHE_FORMATS:
+        stored = [jax_attn.quantize_cache(arrays[f"inputs/{i}"], format) for i in (1, 2)]
+        parts = [np.asarray(x) for x in jax.tree.leaves(stored)]
+        arrays |= numbered(
+            f"{format}/parts", [x.view(np.uint8) if x.itemsize == 1 else x for x in parts]
+        )
+        arrays |= numbered(f"{format}/results", [jax_attn.dot_product_attention(query, *stored)])
+    return arrays
+
+
 def parameters_of(function):
     """Each as "KIND name" or "KIND name=default"."""
     return [
@@ -183,4 +205,5 @@ if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or programs would hold local paths
     np.savez_compressed(folder / "programs.npz", **record_programs())
     np.savez_compressed(folder / "weights.npz", **record_weights())
+    np.savez_compressed(folder / "caches.npz", **record_caches())
     (folder / "signatures.json").write_text(json.dumps(signatures(), indent=1) + "\n")

@@ -53,7 +53,7 @@ def on_a_stand_in(program):
         "rocm": (interpreter.library, "interpreted"),
     }[platform]
     module = program.mlir_module_serialized
-    for operation in ("forward", "backward", "adaln_swiglu"):
+    for operation in ("forward", "backward", "append", "adaln_swiglu"):
         old, new = f"jax_attn_{operation}_v1", f"was_{platform}_{operation}_v1"
         if old.encode() in module:
             handler = jax.ffi.pycapsule(getattr(library(), f"{stand_in}_{operation}"))
@@ -88,6 +88,25 @@ def test_stored_weight(release, format):
     assert_close([result], numbered(arrays, f"{format}/results"))
     made_now = record.quantised(weight, format)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=2e-7), made_now, {key: parts})
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).parent.glob("*/caches.npz")), ids=lambda x: x.parent.name
+)
+@pytest.mark.parametrize("format", record.CACHE_FORMATS)
+def test_stored_cache(path, format):
+    arrays = read(path)
+    query, *inputs = numbered(arrays, "inputs")
+    made_now, structure = jax.tree.flatten([jax_attn.quantize_cache(x, format) for x in inputs])
+    e4m3 = jax.numpy.float8_e4m3fn
+    dtypes = {"fp8": (e4m3, "float32"), "int8": ("int8", "float32"), "nvfp4": ("uint8", e4m3)}
+    parts = [
+        x.view(dtype)
+        for x, dtype in zip(numbered(arrays, f"{format}/parts"), 2 * dtypes[format], strict=True)
+    ]
+    result = jax_attn.dot_product_attention(query.astype("bfloat16"), *structure.unflatten(parts))
+    assert_close([result], numbered(arrays, f"{format}/results"))
+    assert [np.asarray(x).tobytes() for x in made_now] == [x.tobytes() for x in parts]
 
 
 @for_each_release
