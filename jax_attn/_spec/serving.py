@@ -51,7 +51,7 @@ def attention(operands: Arrays, options: Options) -> Arrays:
         numbers = index * group + positions(group)
         owners = jnp.searchsorted(ends, numbers, side="right").clip(max=ends.shape[0] - 1)
         own = jax.tree.map(lambda x: x[owners], sequences)
-        rows = (numbers - (ends - tiles)[owners])[:, None] * width + positions(width)
+        rows = (numbers - (ends - tiles)[owners])[:, None] * width + positions(width)[None]
         places = jnp.where(
             rows < own.queries[:, None], own.first_query[:, None] + rows, entries * tokens
         )
@@ -123,7 +123,7 @@ def _attend_tiles(
 
     def absorb(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         total, reference_logit, weight = state
-        columns = (first_blocks + step)[:, None] * block + positions(block)
+        columns = (first_blocks + step)[:, None] * block + positions(block)[None]
         is_seen = (begins[..., None] <= columns[:, None]) & (columns[:, None] < ends[..., None])
         keys, key_scales = _gather("key", operands, own, columns, is_seen.any(1))
         values, value_scales = _gather("value", operands, own, columns, is_seen.any(1))

@@ -157,7 +157,8 @@ def test_a_quantised_cache_takes_every_other_option():
     case = Case.draw(2, 5, 40, 4, 2, mask=normal(0, (5, 40), "float32") > 0)
     stored = [quantised(x, "nvfp4") for x in (case.key, case.value)]
     results = jax_attn.attention_with_lse(case.query, *stored, **case.options)
-    assert_right(case.replace(key=meaning_of(stored[0]), value=meaning_of(stored[1])), results)
+    meant = case.replace(key=meaning_of(stored[0]), value=meaning_of(stored[1]))
+    assert_right(meant, jax.device_get(results))
 
 
 def test_missing_leading_axes_of_a_quantised_cache():

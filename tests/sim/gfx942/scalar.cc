@@ -79,6 +79,14 @@ void add_bitwise(Opcodes& table) {
   add("xnor", [](auto a, auto b) { return ~(a ^ b); });
 }
 
+// `field` has the first bit, and from its bit 16 their number. A signed field keeps its sign.
+template <class T>
+T bit_field(T value, u64 field) {
+  constexpr int kBits = 8 * sizeof(T);
+  const int spare = kBits - std::min<int>(field >> 16 & 127, kBits);
+  return spare == kBits ? 0 : T(value >> field % kBits << spare) >> spare;
+}
+
 template <class T>
 void add_of_width(Opcodes& table) {
   using Signed = std::make_signed_t<T>;
@@ -92,6 +100,8 @@ void add_of_width(Opcodes& table) {
   table["s_lshr_b" + bits] = plain<T>(Scc::kIfNonzero, [](T a, T b) { return a >> b % kBits; });
   table["s_ashr_i" + bits] =
       plain<T>(Scc::kIfNonzero, [](T a, T b) { return Signed(a) >> b % kBits; });
+  table["s_bfe_u" + bits] = plain<T>(Scc::kIfNonzero, bit_field<T>);
+  table["s_bfe_i" + bits] = plain<T>(Scc::kIfNonzero, bit_field<Signed>);
   table["s_bcnt1_i32_b" + bits] =
       plain<T>(Scc::kIfNonzero, [](T a, T) { return std::popcount(a); });
   table["s_flbit_i32_b" + bits] =
@@ -131,9 +141,6 @@ void add_integer(Opcodes& table) {
   table["s_mul_hi_u32"] = plain<u32>(Scc::kKept, [](u64 a, u64 b) { return a * b >> 32; });
   table["s_abs_i32"] = plain<i32>(Scc::kIfNonzero, [](i64 a, i64) { return std::abs(a); });
   table["s_brev_b32"] = plain<u32>(Scc::kKept, [](u32 a, u32) { return reverse_bits(a); });
-  table["s_bfe_u32"] = plain<u32>(Scc::kIfNonzero, [](u32 a, u32 field) {
-    return a >> field % 32 & ((u64{1} << std::min(field >> 16 & 127, 32u)) - 1);
-  });
   table["s_movk_i32"] = with_constant([](i32, i32 k, bool&) { return k; });
   table["s_mulk_i32"] = with_constant([](i64 a, i64 k, bool&) { return a * k; });
   table["s_addk_i32"] =
