@@ -60,10 +60,22 @@ JAX_ATTN_DEVICE void merge_runs(bool is_first, EarlierRuns<Out>& earlier, Out& o
     reference = merger.reference, sum = merger.sum;
     factors[i] = merger.finish(log_sums[i]);
   }
-  out.for_each([&](float& value, int row, int column) {
-    float& total = earlier[column * warp::kThreadRows + row];
-    value = total = weights[row].merge(is_first ? 0.0f : total, value * of_run[row]);
-  });
+
+  // A batch's loads cannot pass the stores before them. All at once would not fit the registers.
+  constexpr int kBatch = Out::kSize <= 64 ? Out::kSize : 32;
+  const EarlierRuns<Out>& stored = earlier;
+#pragma unroll
+  for (int first = 0; first < Out::kSize; first += kBatch) {
+    float totals[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) totals[i] = is_first ? 0.0f : stored[first + i];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = (first + i) % warp::kThreadRows;
+      float& value = out.at(row, (first + i) / warp::kThreadRows);
+      value = earlier[first + i] = weights[row].merge(totals[i], value * of_run[row]);
+    }
+  }
 }
 
 // For the warp's rows, from `first_row` of the task.
