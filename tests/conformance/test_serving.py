@@ -142,6 +142,21 @@ def test_every_code_is_read_exactly(backend, format, dtype):
     np.testing.assert_array_equal(np.asarray(out, np.float64), meaning_of(values))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+def test_every_code_is_read_exactly_in_decoding(backend, format, dtype):
+    """Each head's query picks a channel of the only key, which is then its log-sum-exp."""
+    codes = np.arange(256, dtype=np.uint8).reshape(16, 1, 1, 16)
+    stored = codes.view({"fp8": jnp.float8_e4m3fn, "int8": np.int8}[format])
+    stored[np.isnan(stored.astype(np.float32))] = 0
+    cache = QuantizedArray(stored, np.float32(0.5))
+    query = np.tile(np.eye(16, dtype=jnp.dtype(dtype)), (16, 1, 1, 1))
+    out, lse = jax_attn.attention_with_lse(query, cache, cache, scale=1, implementation="fused")
+    meant = meaning_of(cache)
+    np.testing.assert_array_equal(np.asarray(out, np.float64), np.broadcast_to(meant, out.shape))
+    np.testing.assert_allclose(lse, meant[:, :, 0], rtol=1e-6, atol=1e-6)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("format", ["", *FORMATS])

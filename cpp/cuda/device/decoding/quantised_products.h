@@ -33,33 +33,31 @@ struct SlabProducts {
   using Weights = warp::Operand<Element, serving::kSlabKeys>;
   using Out = warp::Accumulator<kHeadSize, 4>;
 
-  template <bool kIsScaled>
-  using Row = std::conditional_t<kFormat == CacheFormat::kInt8, serving::Int8Row<Element>,
-                                 serving::Float8Row<kIsScaled>>;
+  static constexpr bool kIsInt8 = kFormat == CacheFormat::kInt8;
+  using ScaledRow =
+      std::conditional_t<kIsInt8, serving::Int8Row<Element>, serving::Float8Row<true>>;
 
   static constexpr float kOutputFactor = 1.0f;
 
-  // From the `run`-th of a thread's runs of channels in one row.
+  // From the `run`-th of a thread's runs of channels in one row. In int8 the even ones pair up.
   JAX_ATTN_DEVICE static void set_queries(Queries& queries, int row, int run,
                                           warp::Run<Element, Out::kRun> channels) {
-    queries.registers[run][row] = channels.words[0][0];
-    queries.registers[run][2 + row] = channels.words[0][1];
+    const uint32_t low = channels.words[0][0], high = channels.words[0][1];
+    queries.registers[run][row] = kIsInt8 ? ptx::permute_bytes(low, high, 0x5410) : low;
+    queries.registers[run][2 + row] = kIsInt8 ? ptx::permute_bytes(low, high, 0x7632) : high;
   }
 
   JAX_ATTN_DEVICE static void add_scores(Scores& scores, const Queries& queries, const Slab& keys,
                                          uint32_t lane) {
     const auto cursor = keys.template first_chunk<kFormat>(lane);
-    const Row<false> value_of;
 #pragma unroll
     for (int chunk = 0; chunk < Queries::kSteps; ++chunk) {
       uint32_t words[kSlabOctets];
       ptx::load_matrices(words, cursor.at(0, chunk));
 #pragma unroll
       for (int i = 0; i < kSlabOctets; ++i) {
-        const auto pair = [&](int first) {
-          return ptx::pack<Element>(value_of(words[i], first), value_of(words[i], first + 1));
-        };
-        add_product<Element>(scores, 2 * i, 2 * i + 1, queries.registers[chunk], pair(0), pair(2));
+        add_product<Element>(scores, 2 * i, 2 * i + 1, queries.registers[chunk],
+                             key_pair(words[i], 0), key_pair(words[i], 1));
       }
     }
     float scales[Scores::kThreadColumns];
@@ -80,8 +78,8 @@ struct SlabProducts {
       for (int i = 0; i < 2 * Weights::kSteps; ++i) {
         const int step = i / 2, channel = i % 2;
         const auto pair = [&](int octet) {
-          return ptx::pack<Element>(Row<true>{scales[2 * octet]}(words[octet], channel),
-                                    Row<true>{scales[2 * octet + 1]}(words[octet], 2 + channel));
+          return ptx::pack<Element>(ScaledRow{scales[2 * octet]}(words[octet], channel),
+                                    ScaledRow{scales[2 * octet + 1]}(words[octet], 2 + channel));
         };
         add_product<Element>(out, 4 * chunk + channel, 4 * chunk + 2 + channel,
                              weights.registers[step], pair(2 * step), pair(2 * step + 1));
@@ -90,6 +88,13 @@ struct SlabProducts {
   }
 
  private:
+  // One of two pairs of a word's four channels, as `set_queries` has them.
+  JAX_ATTN_DEVICE static uint32_t key_pair(uint32_t word, int which) {
+    if constexpr (kIsInt8) return serving::int8_pair<Element>(word, which);
+    const serving::Float8Row<false> value_of;
+    return ptx::pack<Element>(value_of(word, 2 * which), value_of(word, 2 * which + 1));
+  }
+
   // Of the keys that are this thread's columns of the scores, which are also its terms of the
   // output.
   JAX_ATTN_DEVICE static void load_scales(float (&scales)[Scores::kThreadColumns], const Slab& slab,

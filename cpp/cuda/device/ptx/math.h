@@ -95,10 +95,12 @@ JAX_ATTN_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
-// Of two such pairs, rounded likewise. In bfloat16 it came with Hopper.
+// Of two such pairs, rounded likewise. Ampere has only the fused form in bfloat16.
 template <class Element>
 JAX_ATTN_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<Element, BFloat16>) {
+  if constexpr (std::is_same_v<Element, BFloat16> && __CUDA_ARCH__ < 900) {
+    asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(0x3f803f80));
+  } else if constexpr (std::is_same_v<Element, BFloat16>) {
     asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   } else {
     asm("add.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -106,7 +108,7 @@ JAX_ATTN_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
   return a;
 }
 
-// Likewise. Ampere has only the fused form in bfloat16, and adding -0 changes nothing.
+// Likewise, and adding -0 changes nothing.
 template <class Element>
 JAX_ATTN_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   if constexpr (std::is_same_v<Element, BFloat16>) {
@@ -115,6 +117,13 @@ JAX_ATTN_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   }
   return a;
+}
+
+// Those of `set` where `mask` has a one, and elsewhere those of `clear`. With two constants the
+// compiler would take two instructions.
+JAX_ATTN_DEVICE uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(set) : "r"(mask), "r"(clear));
+  return set;
 }
 
 // Each four bits of `selector` pick a byte: 0 to 3 of `low`, 4 to 7 of `high`, and with 8 added a

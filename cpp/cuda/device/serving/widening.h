@@ -52,6 +52,16 @@ struct Int8Row {
   float scale;
 };
 
+// Bytes 0 and 2 of a word as a pair, or 1 and 3. A byte is its low seven bits less its eighth.
+// Each of those goes into a number whose last place is worth 1, and in the difference that cancels.
+template <class Half>
+JAX_ATTN_DEVICE uint32_t int8_pair(uint32_t word, int first) {
+  constexpr uint32_t kBase = std::is_same_v<Half, BFloat16> ? 0x43004300 : 0x64006400;
+  word >>= 8 * first;
+  return ptx::add_pairs<Half>(ptx::select_bits(0x007f007f, word, kBase),
+                              ptx::select_bits(0x00800080, word, kBase | 0x80008000));
+}
+
 // E2M1 in a 16-bit type. Its three bits become the last two of the exponent and the first of the
 // fraction, which leaves it too small by the difference of the exponents' biases.
 template <class Half>

@@ -133,6 +133,10 @@ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return pack<Element>(exact(a, 0) * exact(b, 0), exact(a, 1) * exact(b, 1));
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+  return (set & mask) | (clear & ~mask);
+}
+
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t word = 0;
   for (int i = 0; i < 4; ++i, selector >>= 4) {
