@@ -36,7 +36,7 @@ def normalise(
         if array.dtype != query.dtype:
             raise TypeError(f"{name} must have query's dtype, {query.dtype}, got {array.dtype}")
     check_shapes(query.shape, key.shape, value.shape)
-    operands, options = of_keywords(query, *key.shape[1:3], bias, mask, given)
+    operands, options = of_keywords(query, key.shape[1], key.shape[2], bias, mask, given)
     return {"query": query, "key": key, "value": value} | operands, options
 
 

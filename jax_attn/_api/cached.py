@@ -70,9 +70,9 @@ def _bind(
         operands = operands | stored.as_operands(side, has_pages=has_pages, heads_first=heads_first)
     needed = operands.keys() & {"query", "value_pools", "page_tables"}
     if any(0 in operands[name].shape for name in needed):
-        out, lse = (result_type(name, operands) for name in RESULTS)
+        types = {name: result_type(name, operands) for name in RESULTS}
         sinks = operands["sinks"][..., None] if "sinks" in operands else -jnp.inf
-        results = {"out": jnp.zeros_like(out), "lse": jnp.full_like(lse, sinks)}
+        results = {"out": jnp.zeros_like(types["out"]), "lse": jnp.full_like(types["lse"], sinks)}
     else:
         results = serve(prepare(operands), options)
     out = explicit.placed_like(results["out"], query, (0, 1, 2, None))
@@ -94,7 +94,8 @@ def attend_to_contiguous(
         jax.eval_shape(functools.partial(arguments.rank4, name=side), stored.values)
         stored.check_dtype(side, query)
     arguments.check_shapes(query.shape, sides["key"].shape, sides["value"].shape)
-    operands, options = arguments.of_keywords(query, *sides["key"].shape[1:3], bias, mask, keywords)
+    _, keys, key_heads, _ = sides["key"].shape
+    operands, options = arguments.of_keywords(query, keys, key_heads, bias, mask, keywords)
     operands["query"], implementation = query, keywords.get("implementation")
 
     unserved = [argument for operand, argument in _UNSERVED.items() if operand in operands]

@@ -85,7 +85,7 @@ def _check_scales(values: Array, scales: Array, name: str) -> None:
     if format == "nvfp4":
         count, rest = divmod(cache.channels_of(values), blocks.NVFP4_BLOCK)
         shape = (*values.shape[:-1], count)
-        if rest != 0 or (scales.dtype, scales.shape) != (float8.DTYPE, shape):
+        if rest != 0 or scales.dtype != float8.DTYPE or scales.shape != shape:
             raise ValueError(
                 f"in NVFP4, {name}.scales must be a float8_e4m3fn for each 16 channels, {shape}, "
                 f"got {scales.dtype}{list(scales.shape)} for values of {values.shape}"
@@ -117,7 +117,7 @@ class Pool(NamedTuple):
         if not isinstance(size := sizes["page size"], int) or size == 0:
             raise ValueError(f"the page size of {name} must be a number from 1, got {size}")
         _check_tokens(sizes["pages"] * size, name)
-        return cls(stored, layout == "heads_first", *map(sizes.get, _PAGE_AXES["tokens_first"]))
+        return cls(stored, layout == "heads_first", *(sizes[x] for x in _PAGE_AXES["tokens_first"]))
 
     def checked_table(self, page_table: Any, sequences: int) -> Array:
         table = as_int32(page_table, "page_table")

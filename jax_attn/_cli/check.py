@@ -118,10 +118,9 @@ def run(_: argparse.Namespace) -> int:
     columns = "".join(f"{name:>9}" for name in ("out", "dq", "dk", "dv", "dbias"))
     print(f"\n{'relative error':42}{columns}")
     dtypes = [dtype.dtype.name for dtype in KERNEL_DTYPES]
+    workloads: list[Workload | Decoding] = [*_WORKLOADS, *_DECODING]
     passed = _judge_those_taken(
-        dataclasses.replace(workload, dtype=dtype)
-        for dtype in dtypes
-        for workload in (*_WORKLOADS, *_DECODING)
+        dataclasses.replace(workload, dtype=dtype) for dtype in dtypes for workload in workloads
     )
     if backend.describe().startswith(("gfx942", "sm100")):
         passed += [_judge(workload) for workload in _OF_FEWER_FEATURES]

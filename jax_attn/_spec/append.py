@@ -24,11 +24,14 @@ def append(operands: Arrays, options: AppendOptions) -> Arrays:
     """The pages go by the names of the keys', whichever they hold."""
     pools, rows = operands["key_pools"], operands["new"]
     pool = positions(pools.shape[0])[:, None]
+    tables, lengths, offsets = (
+        jnp.broadcast_to(operands[name], (pools.shape[0], *operands[name].shape[1:]))
+        for name in ("page_tables", "cache_lengths", "query_offsets")
+    )
     page, slot, exists = jax.vmap(_places, (0, 0, 0, None, None))(
-        *(
-            jnp.broadcast_to(operands[name], (pools.shape[0], *operands[name].shape[1:]))
-            for name in ("page_tables", "cache_lengths", "query_offsets")
-        ),
+        tables,
+        lengths,
+        offsets,
         positions(rows.shape[1]),
         cache.page_size_of(pools),
     )

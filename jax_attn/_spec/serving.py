@@ -22,7 +22,7 @@ _TILE_TOKENS, _GROUP_TILES, _BLOCK_KEYS = 16, 32, 512
 class _Sequences(NamedTuple):
     """Each field has an element for each sequence of all entries, or for each tile of a group."""
 
-    index: Array
+    number: Array  # within its entry
     entry: Array
     first_query: Array  # among those of all entries
     queries: Array
@@ -42,7 +42,7 @@ def attention(operands: Arrays, options: Options) -> Arrays:
         return size if options.reproducible else min_dim(size, needed)
 
     width = at_most(_TILE_TOKENS, tokens)
-    group = at_most(_GROUP_TILES, sequences.index.shape[0] + entries * ((tokens - 1) // width))
+    group = at_most(_GROUP_TILES, sequences.number.shape[0] + entries * ((tokens - 1) // width))
     block = at_most(_BLOCK_KEYS, _capacity(operands))
     tiles = ceil_div(sequences.queries, width)
     ends = jnp.cumsum(tiles, dtype=jnp.int32)
@@ -157,7 +157,7 @@ def _gather(
     pools, size = operands[f"{side}_pools"], cache.page_size_of(operands["key_pools"])
     pages = 0 * columns
     if "page_tables" in operands:
-        pages = _of_entry(operands["page_tables"], own, own.index[:, None], columns // size)
+        pages = _of_entry(operands["page_tables"], own, own.number[:, None], columns // size)
 
     def rows_of(array: Array) -> Array:
         index = cache.index_of(array, own.entry[:, None], pages.clip(0), columns % size)
@@ -172,5 +172,5 @@ def _gather(
 def _is_drafted(masks: Array, own: _Sequences, rows: Array, columns: Array) -> Array:
     """(tiles, tokens, keys)."""
     among_new = (columns - (own.keys - own.queries)[:, None])[:, None]
-    sees = _of_entry(masks, own, own.index[:, None, None], rows[..., None], among_new.clip(0))
+    sees = _of_entry(masks, own, own.number[:, None, None], rows[..., None], among_new.clip(0))
     return sees | (among_new < 0) | (own.queries > masks.shape[-1])[:, None, None]

@@ -169,7 +169,7 @@ def test_hostile_offsets(backend, offsets):
 
 def test_offsets_that_python_has_not_put_in_order_stay_in_bounds(backend, monkeypatch):
     """The kernels must not trust a caller of the FFI target. The first sequence is sound."""
-    monkeypatch.setattr(jax_attn._api.varlen, "_offsets", lambda offsets, *_: offsets)
+    monkeypatch.setattr(jax_attn._api.arguments, "offsets", lambda offsets, *_: offsets)
     offsets = np.array([0, 50, INT32.max, 120, 60, 10**6], np.int32)
     got, want = (Case.draw(1, 300, 300, 1, cu_seqlens_q=x).run() for x in (offsets, offsets[:2]))
     assert_close(got.out[:, :50], want.out[:, :50])

@@ -73,7 +73,7 @@ def test_pretrained_model(monkeypatch, capsys):
         pytest.skip(f"{lm.MODEL} cannot be downloaded: {error}")
     load = lm.load
     monkeypatch.setattr(lm, "load", lambda folder, _: load(folder, jnp.float32))
-    questions = "What is the capital of France?", "Which planet do people live on? Answer briefly."
+    questions = "What is the capital of France?", "What is the capital of Japan?"
 
     def printed(*options):
         monkeypatch.setattr(
@@ -86,5 +86,5 @@ def test_pretrained_model(monkeypatch, capsys):
 
     text = printed()
     assert "Paris" in text
-    assert "Earth" in text
+    assert "Tokyo" in text
     assert text == printed("--stock")

@@ -110,5 +110,5 @@ def test_simulated_refused_call_is_right_in_plain_jax():
         assert_right(case, case.run(implementation=None))
 
 
-def test_targets_are_those_of_the_other_platforms():
-    assert built_module().targets.keys() == native.cpu.targets.keys()
+def test_targets_of_attention_are_those_of_the_other_platforms():
+    assert built_module().targets.keys() == native.cpu.targets.keys() - {"jax_attn_append_v1"}

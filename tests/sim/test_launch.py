@@ -33,7 +33,7 @@ def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
 @pytest.mark.parametrize(("heads", "launches"), [(6, 1), (7, 2), (1, 2)])
 def test_only_a_partly_filled_wave_is_split(heads, launches, capability):
     """The second launch is the merge."""
-    case = Case.draw(1, 100, 4096, heads, 1, 128)
+    case = Case.draw(1, 100, 4096, heads, heads, 128)
     with simulated_gpu(compute_capability=capability):
         assert_right(case, case.run_forward())
         assert backend.library().launches() == launches
@@ -44,7 +44,7 @@ LATE_QUERIES = {"is_causal": True, "query_offset": 1000}
 PAIRINGS = {
     "rows": ((1, 500, 1030, 2, 2, 128), {}, [2]),
     "rows, with a split tail": ((1, 250, 2100, 5, 5, 128), {}, [2, 1]),
-    "heads": ((2, 200, 1200, 4, 2, 128), LATE_QUERIES, [2]),
+    "heads": ((2, 300, 1300, 4, 2, 128), LATE_QUERIES, [2]),
     "wide heads": ((1, 300, 1300, 4, 1, 256), LATE_QUERIES, [2]),
     "too much waste": ((1, 300, 1300, 3, 3, 128), LATE_QUERIES, [1]),
     "queries without keys": ((1, 2400, 2300, 2, 1, 128), LATE_QUERIES | {"query_offset": -9}, [1]),

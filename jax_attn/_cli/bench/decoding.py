@@ -210,7 +210,7 @@ def reader(platform: str) -> tuple[Runner, int]:
 def errors(out: Any, workload: Decoding, query: Array, cache: Arrays) -> list[float]:
     """On the last key head of the first and the last sequence, against NumPy in float64."""
     group, got, expected = workload.heads // workload.key_heads, [], []
-    out, query = (
+    out, queries = (
         np.asarray(x[..., -group:, :]).reshape(-1, group, x.shape[-1]) for x in (out, query)
     )
     for sequence in (0, workload.batch - 1):
@@ -221,7 +221,9 @@ def errors(out: Any, workload: Decoding, query: Array, cache: Arrays) -> list[fl
             stored = [dequantise(*quantize_cache(x, workload.format), jnp.float32) for x in stored]
         keys, values = (np.asarray(x, np.float64)[:length] for x in stored)
         seen = np.arange(length) <= (tokens + length - end)[:, None, None]
-        weights = np.exp(query[tokens].astype(np.float64) @ keys.T / workload.head_size**0.5) * seen
+        weights = (
+            np.exp(queries[tokens].astype(np.float64) @ keys.T / workload.head_size**0.5) * seen
+        )
         expected.append(weights @ values / weights.sum(-1, keepdims=True))
         got.append(out[tokens])
     return accuracy.relative_errors({"out": np.concatenate(got)}, {"out": np.concatenate(expected)})

@@ -118,6 +118,8 @@ void store_async_at(int& target, int value, Mbarrier& barrier, int rank) {
   std::byte* const place = block.shared.data() + offset;
   start_copy(block, what, offset, sizeof value, 0, barrier,
              [=] { std::memcpy(place, &value, sizeof value); });
+  // The PTX manual gives its count of bytes release semantics across the cluster.
+  this_warp().release_to(state_of(barrier, block).gathering);
 }
 
 void bulk_copy_to(uint32_t target, uint32_t source, int bytes, Mbarrier& barrier, int rank) {
