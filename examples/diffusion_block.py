@@ -1,11 +1,13 @@
 """One block of a video diffusion transformer in Flax NNX: stock, fused, and fused in FP8.
 
 All three have the same weights. On a GPU the sizes are those of a 480p video in a model of 1.3
-billion parameters.
+billion parameters. Two more blocks have sparse attention: sliding tiles, and the tiles that each
+layer picks by top-k. A model is trained or tuned for those, so here only their times compare.
 """
 
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -25,14 +27,17 @@ class Config:
     heads: int
     head_size: int
     hidden: int
+    tile_grid: tuple[int, int, int]  # frames, height and width, for the sparse blocks
+    window: tuple[int, int, int]  # in tiles
 
     @property
     def width(self) -> int:
         return self.heads * self.head_size
 
 
-ON_GPU = Config(32760, heads=12, head_size=128, hidden=8960)
-ON_CPU = Config(256, heads=2, head_size=64, hidden=192)
+ON_GPU = Config(32760, heads=12, head_size=128, hidden=8960, tile_grid=(4, 8, 8), window=(3, 3, 3))
+ON_CPU = Config(256, heads=2, head_size=64, hidden=192, tile_grid=(1, 2, 2), window=(1, 1, 2))
+TILE = 128  # tokens, which follow one another: a box of 2 x 8 x 8 in the video
 ROUNDS, SECONDS_A_ROUND = 3, 0.3
 
 
@@ -87,6 +92,36 @@ class FusedBlock(StockBlock):
         return jax_attn.adaln_swiglu(x, norm_weight[...], scale, shift, self.weight)
 
 
+class SlidingBlock(FusedBlock):
+    """A tile sees a window of tiles around it. All layers of a model would share the one mask."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs, in_fp8=False)
+        tokens = TILE * math.prod(config.tile_grid)
+        pattern = jax_attn.masks.sliding_tiles(config.tile_grid, config.window, TILE)
+        self.mask = nnx.data(jax_attn.block_mask(pattern, (1, 1, tokens, tokens)))
+
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        return jax_attn.dot_product_attention(query, key, value, mask=self.mask)
+
+
+class TopTilesBlock(FusedBlock):
+    """In each head, a tile sees as many as that window has: those whose mean key suits it best."""
+
+    def __init__(self, config: Config, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs, in_fp8=False)
+        self.count = math.prod(config.window)
+
+    def attend(self, query: Array, key: Array, value: Array) -> Array:
+        means = (
+            x.reshape(len(x), -1, TILE, *x.shape[2:]).mean(2, jnp.float32) for x in (query, key)
+        )
+        scores = jnp.einsum("btnh,bsnh->bnts", *means)
+        best = scores >= jax.lax.top_k(scores, self.count)[0][..., -1:]
+        mask = jax_attn.BlockMask.from_blocks(best, (TILE, TILE))
+        return jax_attn.dot_product_attention(query, key, value, mask=mask)
+
+
 def seconds_a_call(call: Callable[[], Array], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):
@@ -95,37 +130,58 @@ def seconds_a_call(call: Callable[[], Array], calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def main() -> None:
-    device = jax.devices()[0]
-    config = ON_CPU if device.platform == "cpu" else ON_GPU
-    print(f"{device.device_kind}: {config.tokens} tokens, {config.width} wide")
+def prepared(
+    blocks: dict[str, StockBlock], tokens: int, width: int
+) -> tuple[Array, dict[str, Callable[[], Array]]]:
+    """The input, and a compiled call of each block on it."""
+    print(f"{jax.devices()[0].device_kind}: {tokens} tokens, {width} wide")
     x, condition = (
         jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
-        for seed, shape in enumerate([(1, config.tokens, config.width), (1, config.width)])
+        for seed, shape in enumerate([(1, tokens, width), (1, width)])
     )
-    blocks = {
-        "stock": StockBlock(config, nnx.Rngs(0)),
-        "jax_attn": FusedBlock(config, nnx.Rngs(0), in_fp8=False),
-        "jax_attn in FP8": FusedBlock(config, nnx.Rngs(0), in_fp8=True),
-    }
     run = jax.jit(StockBlock.__call__)
     calls = {name: functools.partial(run, block, x, condition) for name, block in blocks.items()}
-    outputs = {name: call().astype(jnp.float32) for name, call in calls.items()}
+    jax.block_until_ready([call() for call in calls.values()])
+    return x, dict(calls)
 
-    # A GPU inherits its clock from what ran before, so each is run as long as it is then timed.
+
+def milliseconds(calls: dict[str, Callable[[], Array]]) -> dict[str, float]:
+    """A GPU inherits its clock from what ran before, so each is run as long as it is then timed."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
         for name, call in calls.items():
             count = max(1, round(SECONDS_A_ROUND / seconds_a_call(call, 1)))
             seconds_a_call(call, count)
             times[name].append(seconds_a_call(call, count))
-    for name, output in outputs.items():
-        difference = jnp.linalg.norm(output - outputs["stock"])
+    return {name: 1e3 * statistics.median(own) for name, own in times.items()}
+
+
+def main() -> None:
+    config = ON_CPU if jax.default_backend() == "cpu" else ON_GPU
+    fused = FusedBlock(config, nnx.Rngs(0), in_fp8=False)
+    dense = {
+        "stock": StockBlock(config, nnx.Rngs(0)),
+        "jax_attn": fused,
+        "jax_attn in FP8": FusedBlock(config, nnx.Rngs(0), in_fp8=True),
+    }
+    x, calls = prepared(dense, config.tokens, config.width)
+    stock = calls["stock"]().astype(jnp.float32)
+    for name, duration in milliseconds(calls).items():
+        difference = jnp.linalg.norm(calls[name]().astype(jnp.float32) - stock)
         print(
-            f"{name:18}{1e3 * statistics.median(times[name]):8.2f} ms   differs by "
-            f"{difference / jnp.linalg.norm(outputs['stock']):.1e} of the output, and "
-            f"{difference / jnp.linalg.norm(outputs['stock'] - x):.1e} of what the block adds"
+            f"{name:18}{duration:8.2f} ms   differs by "
+            f"{difference / jnp.linalg.norm(stock):.1e} of the output, and "
+            f"{difference / jnp.linalg.norm(stock - x):.1e} of what the block adds"
         )
+
+    sparse: dict[str, StockBlock] = {
+        "all tiles": fused,
+        "sliding tiles": SlidingBlock(config, nnx.Rngs(0)),
+        "top-k tiles": TopTilesBlock(config, nnx.Rngs(0)),
+    }
+    _, calls = prepared(sparse, TILE * math.prod(config.tile_grid), config.width)
+    for name, duration in milliseconds(calls).items():
+        print(f"{name:18}{duration:8.2f} ms")
 
 
 if __name__ == "__main__":

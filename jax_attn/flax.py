@@ -10,14 +10,16 @@ from jax import Array
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_attn._api import arguments
+from jax_attn._api import arguments, functions
 from jax_attn._api.attention import dot_product_attention
 from jax_attn._sharding import explicit
-from jax_attn._spec import reference
+from jax_attn._spec import band, reference
+from jax_attn._spec.block_mask import BlockMask
 from jax_attn._spec.conversions import as_array, static_flag
 from jax_attn._spec.keywords import defaults_of, with_keywords
 from jax_attn._spec.operands import Arrays
 from jax_attn._spec.options import LayerKeywords, checked_quantize, checked_rounding
+from jax_attn.masks import all_of
 
 __all__ = ["attention_fn"]
 
@@ -30,12 +32,14 @@ def attention_fn(
 ) -> Callable[..., Array]:
     """The `attention_fn` for `nnx.MultiHeadAttention` or `linen.MultiHeadDotProductAttention`.
 
-    The options are those of `dot_product_attention`. The mask, dropout and dtype come from the
-    layer. Attention is causal if either this call or the layer's asks for it, and the layer's
-    precision goes before this one. While a layer decodes, its query stands at the last key that its
-    mask shows, unless `query_offset` is given.
+    The options are those of `dot_product_attention`. Dropout and the dtype come from the
+    layer. So may a mask, which applies together with one that is given here. Attention is causal
+    if either this call or the layer's asks for it, and the layer's precision goes before this one.
+    While a layer decodes, its query stands at the last key that its mask shows, unless
+    `query_offset` is given.
     """
     options = defaults_of(LayerKeywords) | dict(keywords) | {"query_offset": query_offset}
+    functions.require_pattern(options["mask"], "attention_fn")
     checked_rounding(options["rounding"])
     checked_quantize(options["quantize"])
     options["is_causal"] = static_flag(options["is_causal"], "is_causal")
@@ -50,7 +54,7 @@ def _attend(
     key: Array,
     value: Array,
     bias: Array | None = None,
-    mask: Array | None = None,
+    mask: Any = None,
     broadcast_dropout: bool = True,
     dropout_rng: Array | None = None,
     dropout_rate: float = 0.0,
@@ -73,7 +77,8 @@ def _attend(
     arrays = _promoted({"query": query, "key": key, "value": value}, dtype)
     if bias is not None:
         arrays["bias"] = as_array(bias, "bias")
-    if mask is not None:
+    patterns = [x for x in (options["mask"], mask) if functions.is_pattern(x)]
+    if mask is not None and not functions.is_pattern(mask):
         arrays["mask"] = as_array(mask, "mask").astype(jnp.bool_)
     from_layer = {
         "is_causal": static_flag(is_causal, "is_causal") or options["is_causal"],
@@ -86,12 +91,24 @@ def _attend(
         call: dict[str, Any] = options | from_layer | arrays | {"dropout_rng": rng}
         if call["query_offset"] is None:
             call["query_offset"] = 0 if is_causal else _position_of_first_query(arrays)
+        call["mask"] = _combined(patterns, arrays, call["query_offset"])
         return dot_product_attention(**call), None if module is None else _weights(call)
 
     out, weights = _over_batch_axes(on_one_batch_axis, arrays, dropout_rng, broadcast_dropout)
     if module is not None:
         _sow(module, weights)
     return out
+
+
+def _combined(patterns: list[Any], arrays: Arrays, query_offset: Any) -> Any:
+    """One mask from the functions and BlockMasks, and the layer's array if it has one."""
+    masks = [*patterns, *([arrays["mask"]] if "mask" in arrays else [])]
+    if len(masks) < 2:
+        return masks[0] if masks else None
+    if "mask" in arrays:
+        masks[-1] = BlockMask.from_blocks(arguments.rank4(masks[-1], "mask"), (1, 1))
+    offset = band.checked_offset(query_offset, arguments.rank4(arrays["query"], "query").shape[0])
+    return all_of(*(functions.as_function(x, offset) for x in masks))
 
 
 def _promoted(values: dict[str, Any], dtype: DTypeLike | None) -> Arrays:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from tests.compiling import QUICKLY
-from tests.oracle import Results
+from tests.oracle import Results, flattened, on_grid
 
 TF32_FRACTION_BITS = 10
 
@@ -50,7 +50,7 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
     """
     product = _tf32_product if in_tf32 else _exact_product
 
-    def forward(query, key, value, bias, sinks):
+    def forward(query, key, value, bias, sinks, score_mod):
         key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))
         logits = rules.scale * product(
             "btnh,bsnh->bnts", query, key, preferred_element_type="float32"
@@ -59,6 +59,8 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
             logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap)
         if bias is not None:
             logits += bias.astype(jnp.float32)
+        if score_mod is not None:
+            logits = on_grid(score_mod, logits, *rules.indices).astype(jnp.float32)
         logits = jnp.where(rules.visible, logits, -1e30)
         if sinks is not None:
             column = jnp.broadcast_to(
@@ -74,5 +76,8 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
 
     # What a quantised cache means comes wider. As in the kernels, the keys are not rounded.
     key, value = key.astype(jnp.promote_types(query.dtype, key.dtype)), value.astype(query.dtype)
-    results, pull_back = jax.vjp(forward, query, key, value, rules.bias, rules.sinks)
-    return Results(*results, *pull_back((d_out, d_lse)))
+    results, pull_back = jax.vjp(
+        forward, query, key, value, rules.bias, rules.sinks, rules.score_mod
+    )
+    *gradients, d_captures = pull_back((d_out, d_lse))
+    return Results(*results, *gradients, d_captures and flattened(d_captures))

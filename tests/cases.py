@@ -96,12 +96,26 @@ class Case:
         return {name: x for name, x in self.options.items() if name in names}
 
     @property
+    def logits_shape(self):
+        batch, queries, heads, _ = self.query.shape
+        return batch, heads, queries, self.key.shape[1]
+
+    @property
+    def indices(self):
+        return oracle.indices_of(self.logits_shape, **self._options_of(oracle.indices_of))
+
+    @property
     def rules(self):
         batch, queries, heads, _ = self.query.shape
         keys, bias = self.key.shape[1], self.options.get("bias")
-        visible = oracle.visible_pairs(
-            batch, queries, keys, **self._options_of(oracle.visible_pairs)
-        )
+        hiding, score_mod = self._options_of(oracle.visible_pairs), self.options.get("score_mod")
+        if callable(hiding.get("mask")):
+            hiding["mask"] = np.asarray(oracle.on_grid(hiding["mask"], *self.indices))
+        visible = oracle.visible_pairs(batch, queries, keys, **hiding)
+        if score_mod is not None:
+            visible = visible & np.asarray(
+                oracle.on_grid(score_mod, np.float32(0), *self.indices) != -np.inf
+            )
         if bias is not None:
             visible = visible & (bias.astype(np.float32) != -np.inf)
         dropout = None
@@ -109,7 +123,9 @@ class Case:
             shape = (batch, heads, queries, keys)
             dropout = oracle.dropout_factors(shape, **self._options_of(oracle.dropout_factors))
         cap, sinks = self.options.get("logits_soft_cap"), self.options.get("sinks")
-        return oracle.Logits(visible, self.scale, cap, bias, sinks, dropout)
+        return oracle.Logits(
+            visible, self.scale, cap, bias, sinks, dropout, score_mod, score_mod and self.indices
+        )
 
     @property
     def in_tf32(self):
@@ -127,18 +143,28 @@ class Case:
         return {name: x for name, x in self.options.items() if is_traced(x)}
 
     def run(self, implementation="fused"):
-        """A bias and sinks are differentiated too."""
+        """A bias, sinks and the arguments of a `score_mod`, a Partial, are differentiated too."""
 
         @functools.partial(jax.jit, compiler_options=QUICKLY)
         def step(inputs, cotangents, traced):
-            def attention(query, key, value, bias, sinks):
-                more = {"implementation": implementation, "bias": bias, "sinks": sinks}
+            def attention(query, key, value, bias, sinks, score_mod):
+                more = {
+                    "implementation": implementation,
+                    "bias": bias,
+                    "sinks": sinks,
+                    "score_mod": score_mod,
+                }
                 return _attend((query, key, value), self.options | traced | more)
 
             results, pull_back = jax.vjp(
-                attention, *inputs, traced.get("bias"), traced.get("sinks")
+                attention,
+                *inputs,
+                traced.get("bias"),
+                traced.get("sinks"),
+                (self.options | traced).get("score_mod"),
             )
-            return Results(*results, *pull_back(cotangents))
+            *gradients, d_captures = pull_back(cotangents)
+            return Results(*results, *gradients, d_captures and oracle.flattened(d_captures))
 
         return jax.device_get(step(self.inputs, (self.d_out, self.d_lse), self._traced))
 
@@ -209,7 +235,7 @@ def _unit_roundoff(case, name, dtype):
 
 
 def _sees_nothing(rules, name):
-    if name == "d_sinks":
+    if name in ("d_sinks", "d_captures"):
         return False
     if name == "d_bias":
         return oracle.sum_to_shape(rules.visible, rules.bias.shape) == 0

@@ -15,6 +15,7 @@ class Results(NamedTuple):
     d_value: object
     d_bias: object = None
     d_sinks: object = None
+    d_captures: object = None  # flattened, one after the other
 
 
 class Logits(NamedTuple):
@@ -26,6 +27,8 @@ class Logits(NamedTuple):
     bias: object = None
     sinks: object = None
     dropout: object = None  # each weight's factor
+    score_mod: object = None  # a jax.tree_util.Partial, whose arguments are differentiated
+    indices: object = None  # that it gets
 
 
 def visible_pairs(
@@ -47,7 +50,7 @@ def visible_pairs(
     if cu_seqlens_q is not None:
         band = {"is_causal": is_causal, "local_window_size": local_window_size}
         key_offsets = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
-        return _packed_pairs(
+        return mask & _packed_pairs(
             extents(cu_seqlens_q, queries), extents(key_offsets, keys), queries, keys, band
         )
 
@@ -70,6 +73,57 @@ def visible_pairs(
         rows, columns = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
         visible &= rows[:, None, :, None] == columns[:, None, None, :]
     return visible
+
+
+def indices_of(shape, *, query_offset=0, cu_seqlens_q=None, cu_seqlens_k=None):
+    """The b, h, i and j that a function gets, as arrays that broadcast to `shape`."""
+    b, h, i, j = np.ogrid[*map(slice, shape)]
+    i = i + np.reshape(query_offset, (-1, 1, 1, 1))
+    if cu_seqlens_q is not None:
+        b, j = np.zeros_like(i), j.copy()
+        key_extents = extents(cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k, shape[3])
+        for number, (rows, columns) in enumerate(
+            zip(extents(cu_seqlens_q, shape[2]), key_extents, strict=True)
+        ):
+            b[:, :, rows] = number
+            i[:, :, rows] += columns.stop - columns.start - rows.stop
+            j[..., columns] -= columns.start
+    return tuple(x.astype(np.int32) for x in (b, h, i, j))
+
+
+def on_grid(function, *arrays):
+    """A function of scalars, for every element."""
+    function = (
+        jax.tree.map(jax.numpy.asarray, function)
+        if isinstance(function, jax.tree_util.Partial)
+        else function
+    )
+    arrays = jax.numpy.broadcast_arrays(*arrays)
+    return jax.vmap(lambda *own: function(*own))(*(x.ravel() for x in arrays)).reshape(
+        arrays[0].shape
+    )
+
+
+def flattened(gradients):
+    return jax.numpy.concatenate(
+        [jax.numpy.zeros(0, "float32"), *(x.ravel() for x in jax.tree.leaves(gradients))]
+    )
+
+
+def _modified(logits, rules):
+    """By JAX in float64: the new logits, their slopes, and what pulls back to the captures."""
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        function = jax.tree.map(lambda x: np.asarray(x, np.float64), rules.score_mod)
+        results, pull_back = jax.vjp(
+            lambda f, x: on_grid(f, x, *rules.indices).astype("float64"), function, logits
+        )
+        slopes = pull_back(np.ones_like(logits))[1]
+
+    def to_captures(d_logits):
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            return np.asarray(flattened(pull_back(d_logits)[0]))
+
+    return np.asarray(results), np.asarray(slopes), to_captures
 
 
 def extents(offsets, tokens):
@@ -127,6 +181,9 @@ def attention(query, key, value, d_out, d_lse, rules):
         logits, slope = rules.soft_cap * tanh, slope * (1 - tanh**2)
     if rules.bias is not None:
         logits = logits + rules.bias.astype(np.float64)
+    inner_slope = 1
+    if rules.score_mod is not None:
+        logits, inner_slope, to_captures = _modified(logits, rules)
     largest_logit = np.abs(np.where(rules.visible, logits, 0)).max()
     logits = np.where(rules.visible, logits, -np.inf)
     sinks = -np.inf if rules.sinks is None else rules.sinks.astype(np.float64)[:, None, None]
@@ -153,18 +210,24 @@ def attention(query, key, value, d_out, d_lse, rules):
             None if rules.sinks is None else d_sinks.sum((0, 2, 3)),
         )
 
-    d_scores = slope * d_logits
+    d_scores = slope * inner_slope * d_logits
     results = as_results(
         *(kept @ value, lse, d_scores @ key, d_scores.mT @ query, kept.mT @ d_out),
-        *(d_logits, -sink_weights * delta),
+        *(inner_slope * d_logits, -sink_weights * delta),
     )
     squared_d_weights = dropout**2 * (d_out**2 @ value.mT**2)
     squared_d_logits = weights**2 * (squared_d_weights + d_lse**2)
-    squared_d_scores = slope**2 * squared_d_logits
+    squared_d_scores = (slope * inner_slope) ** 2 * squared_d_logits
     squared_delta = (weights**2 * squared_d_weights).sum(-1, keepdims=True) + d_lse**2
     squared_sizes = as_results(
         *(kept**2 @ value**2, np.ones_like(lse), squared_d_scores @ key**2),
         *(squared_d_scores.mT @ query**2, kept.mT**2 @ d_out**2),
-        *(squared_d_logits, sink_weights**2 * squared_delta),
+        *(inner_slope**2 * squared_d_logits, sink_weights**2 * squared_delta),
     )
+    if rules.score_mod is not None:
+        # With random signs on the terms, a sum's square is on average the sum of their squares.
+        signs = np.random.default_rng(0).choice([-1, 1], (4, *logits.shape))
+        sums = [to_captures(x * np.sqrt(squared_d_logits)) for x in signs]
+        results = results._replace(d_captures=to_captures(d_logits))
+        squared_sizes = squared_sizes._replace(d_captures=np.mean(np.square(sums), 0))
     return results, jax.tree.map(np.sqrt, squared_sizes), largest_logit

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.cases import Case, assert_right, normal
+from tests.functions.drawing import SCORE_MODS
 from tests.oracle import Results
 
 
@@ -32,7 +33,7 @@ def padding_unwritten(x):
     x[0, 295] = 1e-6
 
 
-@pytest.mark.parametrize("field", Results._fields[:-1])
+@pytest.mark.parametrize("field", Results._fields[:-2])
 @pytest.mark.parametrize("spoil", [scaled_by_two_percent, one_row_lost, one_nan, padding_unwritten])
 def test_rejects(case_and_results, field, spoil):
     case, results = case_and_results
@@ -47,3 +48,11 @@ def test_rejects_a_wrong_gradient_of_the_sinks(case_and_results):
     assert_right(case, results)
     with pytest.raises(AssertionError, match="d_sinks"):
         assert_right(case, results._replace(d_sinks=results.d_sinks * 1.05))
+
+
+def test_rejects_a_wrong_gradient_of_a_capture():
+    case = Case.draw(1, 150, 150, score_mod=SCORE_MODS["table"])
+    results = case.run("xla")
+    assert_right(case, results)
+    with pytest.raises(AssertionError, match="d_captures"):
+        assert_right(case, results._replace(d_captures=results.d_captures * 1.05))

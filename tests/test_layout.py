@@ -8,8 +8,17 @@ import pytest
 from tests.toolchain import ROOT
 
 # Each may use only those before it.
-PYTHON_LAYERS = ["_version", "_spec", "_backends", "_sharding", "_primitives", "_mlp", "_api"]
-PYTHON_LAYERS += ["_ring", "flax", "_cli", "__init__", "__main__"]
+PYTHON_LAYERS = [
+    "_version",
+    "_spec",
+    "_backends",
+    "_mods",
+    "_sharding",
+    "_primitives",
+    "_mlp",
+    "_api",
+]
+PYTHON_LAYERS += ["_ring", "masks", "scores", "flax", "_cli", "__init__", "__main__"]
 DEVICE, FAMILIES = ROOT / "cpp/cuda/device", ("sm80", "sm90", "sm100", "sm120")
 
 

@@ -19,7 +19,8 @@ struct ForwardBuffers {
   const void* value;
   void* out;
   float* lse;
-  float* lse_remainder;  // with a bias only; see LogSum
+  float* lse_remainder;  // only if the logits may be far; see LogSum
+  float* max_logits;     // of the log-sum-exp's shape; null unless wanted
 };
 
 // (parts, batch, heads, rows, columns). The caller adds up the parts. The batch and the heads are
@@ -76,7 +77,7 @@ struct BackwardBuffers {
   const void* value;
   const void* out;
   const float* lse;
-  const float* lse_remainder;  // with a bias only
+  const float* lse_remainder;  // only if the logits may be far
   const void* d_out;
   const float* d_lse;  // null when nothing depends on the log-sum-exp
   void* d_query;
@@ -94,6 +95,20 @@ struct BackwardBuffers {
   // With a traced scale, what the caller wants in its place in dQ. That is the scale itself, unless
   // it is so small that the scale's own gradient could not be derived from the result.
   const float* query_gradient_scales;
+
+  // With a score function.
+  const uint8_t* has_far_rows;                // one flag: whether any row needs its remainder
+  float* d_captures[Function::kMaxCaptures];  // null for those that are not wanted
+
+  JAX_ATTN_INLINE bool uses_remainders() const {
+    return lse_remainder && (!has_far_rows || *has_far_rows);
+  }
+
+  JAX_ATTN_INLINE bool has_capture_gradients() const {
+    bool has_any = false;
+    for (const float* gradient : d_captures) has_any |= gradient != nullptr;
+    return has_any;
+  }
 
   JAX_ATTN_INLINE float gain(int batch) const { return gains ? gains[batch] : 1.0f; }
 
@@ -119,13 +134,13 @@ struct BackwardBuffers {
 
 // What the softmax's gradient needs of one query.
 //
-//   weight  = exp2(logit * log2(e) - normaliser), with a bias after subtracting `bias_reference`
+//   weight  = exp2(logit * log2(e) - normaliser), with remainders after subtracting `far_reference`
 //   d_logit = weight * (d_weight - delta)
 struct RowStatistics {
   float normaliser = kInfinity;  // of a row that saw nothing, whose weights then all come out as 0
   float delta = 0.0f;
 
-  JAX_ATTN_INLINE static float bias_reference(float lse) { return greater(lse, -FLT_MAX); }
+  JAX_ATTN_INLINE static float far_reference(float lse) { return greater(lse, -FLT_MAX); }
 
   JAX_ATTN_INLINE bool is_empty() const { return normaliser == kInfinity; }
 
@@ -133,7 +148,7 @@ struct RowStatistics {
   // must not spread.
   JAX_ATTN_INLINE static RowStatistics before_dot(const BackwardBuffers& buffers, int64_t row) {
     const float lse = buffers.lse[row];
-    const float remainder = buffers.lse_remainder ? buffers.lse_remainder[row] : lse;
+    const float remainder = buffers.uses_remainders() ? buffers.lse_remainder[row] : lse;
     const float d_lse = buffers.d_lse ? buffers.d_lse[row] : 0.0f;
     if (fabsf(lse) == kInfinity) return {};
     return {remainder * kLog2E, -d_lse};

@@ -61,6 +61,20 @@ class CentredRow {
     return excess_of(own);
   }
 
+  // After that, such a kernel leaves its sums in memory if `delta_error` is to be asked.
+  JAX_ATTN_INLINE void keep(RowSums own) const {
+    if (centring() && !problem_.is_part)
+      store({own.d_scores + centring().row_sums[row_], own.slopes});
+  }
+
+  // What delta lacks, for coming from the rounded output: all that the gradient of the row's logits
+  // has in excess. A capture's gradient would add that up over the row. A part cannot know it.
+  JAX_ATTN_INLINE float delta_error() const {
+    if (!centring() || problem_.is_part) return 0.0f;
+    return centring().row_sums[row_] +
+           (centring().slope_sums ? centring().slope_sums[row_].lost : 0.0f);
+  }
+
   // Null if it has none, and so is not corrected.
   template <class Element>
   JAX_ATTN_INLINE const Element* centre() const {

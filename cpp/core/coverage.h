@@ -1,4 +1,4 @@
-// How much of a tile of scores the segment ids and the mask leave. The band is judged apart.
+// How much of a tile of scores the segment ids and the masks leave. The band is judged apart.
 #pragma once
 
 #include <climits>
@@ -68,6 +68,29 @@ JAX_ATTN_INLINE Coverage mask_coverage(const BitMask& mask, const Sequence& sequ
     hidden |= ~bits & counted;
   }
   return {shown != 0, hidden != 0};
+}
+
+// Of the blocks that a tile overlaps.
+JAX_ATTN_INLINE Coverage block_coverage(const BlockSummary& blocks, const Sequence& sequence,
+                                        int head, Interval queries, Interval keys) {
+  queries = queries.intersect({0, sequence.live(Side::kQueries)});
+  keys = keys.intersect({0, sequence.live(Side::kKeys)});
+  const Divisor& height = blocks.shown.block_queries;
+  const int width = 1 << blocks.shown.key_shift;
+  const BitMask::Row shown = blocks.shown.first_row(sequence.batch, head),
+                     full = blocks.full.first_row(sequence.batch, head);
+  if (queries.empty() || keys.empty()) return {};
+  uint32_t any_shown = 0, all_full = 1;
+  JAX_ATTN_NO_UNROLL
+  for (int query = height.divide(queries.begin) * height.value; query < queries.end;
+       query += height.value) {
+    JAX_ATTN_NO_UNROLL
+    for (int key = keys.begin & -width; key < keys.end; key += width) {
+      any_shown |= shown.down(query).at(key);
+      all_full &= full.down(query).at(key);
+    }
+  }
+  return {any_shown != 0, all_full == 0};
 }
 
 }  // namespace jax_attn

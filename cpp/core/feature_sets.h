@@ -17,6 +17,11 @@ template <uint32_t kCertain, uint32_t kPossible>
 struct FeatureSet {
   static constexpr uint32_t kAll = kCertain | kPossible;
   static constexpr bool kHasUsualSlope = false;  // see Capped
+  static constexpr bool kIsPerCall = false;      // see PerCall
+
+  // What was generated from a user's functions, in a kernel that is compiled for them.
+  using ScoreCode = void;
+  using MaskCode = void;
 
   JAX_ATTN_INLINE static constexpr bool may_have(uint32_t features) { return kAll & features; }
 
@@ -27,6 +32,12 @@ struct FeatureSet {
 
   JAX_ATTN_INLINE static bool has_dropout(const Problem& problem) {
     return has(kDropout, bool(problem.dropout));
+  }
+
+  // Whether a tile's scores must be tested one by one, given what the map says of it. A mask
+  // function that comes without a summary has no map.
+  JAX_ATTN_INLINE static bool is_partial(bool by_map) {
+    return by_map || (may_have(kMaskFunction) && !may_have(kBlockSummary));
   }
 
   JAX_ATTN_INLINE static bool serves(const Problem& problem) {
@@ -56,6 +67,28 @@ struct Capped : FeatureSet<kSoftCap, kPattern> {
     const float slope = problem.static_scale * problem.inverse_soft_cap;
     return FeatureSet::serves(problem) && !problem.scales && 1e-5f < slope && slope < 1e4f;
   }
+};
+
+// The CPU's kernels interpret a user's functions.
+struct Interpreted : FeatureSet<0, General::kAll | kPerCallFeatures> {};
+struct InterpretedServing : FeatureSet<0, Serving::kAll | kScoreFunction> {};
+
+// On the host, this stands for the features of a kernel that is compiled for its call. In the
+// generated source the name means a CompiledFor, so no Params may differ between the two.
+struct PerCall : FeatureSet<0, Interpreted::kAll | kDraftMask> {
+  static constexpr bool kIsPerCall = true;
+
+  JAX_ATTN_INLINE static bool serves(const Problem& problem) {
+    return problem.features & kPerCallFeatures;
+  }
+};
+
+template <uint32_t kFeatures, class ScoreCodeT, class MaskCodeT>
+struct CompiledFor : FeatureSet<kFeatures, 0> {
+  static constexpr bool kIsPerCall = true;
+
+  using ScoreCode = ScoreCodeT;
+  using MaskCode = MaskCodeT;
 };
 
 }  // namespace jax_attn

@@ -1,8 +1,9 @@
 // Finds the centres of centring.h: for each query, a mean of keys that it sees.
 //
 // A sample of keys serves a tile of queries. It lies beside the tile, because rotary embeddings
-// turn an offset slowly along the sequence. Where segment ids, a mask or a bias hide some of the
-// sample, neighbouring queries form groups by what they see, and each group gets a mean of its own.
+// turn an offset slowly along the sequence. Where segment ids, a mask, a bias or a function hide
+// some of the sample, neighbouring queries form groups by what they see, and each group gets a mean
+// of its own.
 #pragma once
 
 #include <cstdint>
@@ -46,22 +47,35 @@ JAX_ATTN_INLINE float centre_from(float sum, SampleBits keys) {
   return fabsf(sum) < kInfinity ? sum * (1.0f / count_ones(keys)) : 0.0f;
 }
 
-// One tile of queries of one key head. A group of query heads is judged by its first.
+// A score function hides a key if it makes a score of zero this or less, as an additive mask does.
+inline constexpr float kMaskingLogit = -1000.0f;
+
+// One tile of queries of one key head. Its query heads share their centres.
 class CentreTile {
  public:
   // With a pattern, the sample has every key beside the tile, so that no short segment is missed.
   static constexpr int kPatternedQueries = KeySample::kMaxKeys, kPlainQueries = 256;
 
   // Queries that see nothing of the nearby sample try one that spans the tile's whole band.
-  enum Reach { kNearby, kWholeBand };
+  enum Reach { kNearby, kWholeBand, kReaches };
 
   JAX_ATTN_INLINE static bool is_patterned(const Problem& problem) {
-    return problem.has_pattern() || problem.bias;
+    return problem.has_pattern() || problem.may_be_far() || problem.mask_function;
   }
 
   JAX_ATTN_INLINE static TileSlots slots(const Problem& problem) {
     return {problem, Side::kQueries,
             is_patterned(problem) ? int{kPatternedQueries} : int{kPlainQueries}};
+  }
+
+  // The centres that an entry needs room for, unless that is more than one a query. Blocks that are
+  // at least as tall as a tile divide it into two groups at most.
+  JAX_ATTN_INLINE static int most_centres(const Problem& problem) {
+    if (!is_patterned(problem)) return slots(problem).count();
+    const bool has_only_blocks =
+        (problem.features & (kPattern | kBias | kScoreFunction | kMaskFunction)) == kMask &&
+        problem.blocks && problem.mask.block_queries.value >= kPatternedQueries;
+    return has_only_blocks ? 2 * slots(problem).count() : problem.queries;
   }
 
   JAX_ATTN_INLINE static int64_t count(const Problem& problem) {
@@ -78,6 +92,9 @@ class CentreTile {
     span_ = tile.rows;
   }
 
+  JAX_ATTN_INLINE const Sequence& sequence() const { return sequence_; }
+  JAX_ATTN_INLINE int head() const { return key_head_ * problem_.group_size() + member_; }
+
   // Padding included.
   JAX_ATTN_INLINE Interval queries() const {
     return span_.intersect({0, sequence_.queries.size()});
@@ -93,12 +110,25 @@ class CentreTile {
     return KeySample::of(Interval::of_size(first, span_.size()));
   }
 
-  // Which of the `wanted` queries see a key, by the segment ids, the mask and the bias.
+  // A query takes its centre from the first attempt in which it sees a key: either reach for the
+  // group's first head, and then for the others, unless all see the same.
+  JAX_ATTN_INLINE int attempts() const {
+    const bool may_differ = problem_.mask.shape.heads > 1 || problem_.bias.shape.heads > 1 ||
+                            problem_.features & (kScoreFunction | kMaskFunction);
+    return kReaches * (may_differ ? problem_.group_size() : 1);
+  }
+
+  JAX_ATTN_INLINE KeySample begin(int attempt) {
+    member_ = attempt / kReaches;
+    return sample(Reach(attempt % kReaches));
+  }
+
+  // Which of the `wanted` queries see a key, by the segment ids, the mask and the bias. Each back
+  // end asks the functions in its own way.
   JAX_ATTN_INLINE QueryBits viewers_of(int key, QueryBits wanted) const {
-    const int head = key_head_ * problem_.group_size();
     const Interval all = queries();
     const auto keep_if = [&](auto sees) {
-      constexpr int kInFlight = 16;
+      constexpr int kInFlight = 8;
       QueryBits kept = 0;
       JAX_ATTN_NO_UNROLL
       for (int first = 0; first < all.size(); first += kInFlight) {
@@ -115,13 +145,13 @@ class CentreTile {
       keep_if([&](int query) { return ids[query] == own; });
     }
     if (problem_.mask) {
-      const BitMask::Row row = problem_.mask.first_row(sequence_.batch, head);
+      const BitMask::Row row = problem_.mask.first_row(sequence_.batch, head());
       keep_if([&](int query) { return row.down(query).at(key) != 0; });
     }
     if (problem_.bias) {
       const Broadcast& shape = problem_.bias.shape;
       const int64_t column =
-          shape.plane_offset(sequence_.batch, head) + key * shape.column_stride();
+          shape.plane_offset(sequence_.batch, head()) + key * shape.column_stride();
       keep_if([&](int query) {
         return !problem_.bias.is_masking_at(column + int64_t{query} * shape.row_stride());
       });
@@ -146,9 +176,10 @@ class CentreTile {
     return all;
   }
 
-  // The place of a group's centre. There is room for one a query, or else for one a tile.
+  // The place of a group's centre; see `most_centres`.
   JAX_ATTN_INLINE int index_of(Interval group) const {
-    return centring_.count == problem_.queries ? sequence_.queries.begin + group.begin : slot_;
+    if (centring_.count == problem_.queries) return sequence_.queries.begin + group.begin;
+    return is_patterned(problem_) ? 2 * slot_ + (group.begin > queries().begin) : slot_;
   }
 
   template <class Element>
@@ -180,6 +211,7 @@ class CentreTile {
   const Problem& problem_;
   const Centring& centring_;
   const int key_head_;
+  int member_ = 0;  // of the group of query heads
   int slot_;
   Sequence sequence_;
   Interval span_;

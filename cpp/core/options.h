@@ -23,17 +23,28 @@ enum Feature : uint32_t {
   kHeadsFirst = 1 << 7,
   kReproduciblePages = 1 << 8,  // a token has the same bits in a prompt and in a decoding step
   kCacheFeatures = kRagged | kQuantisedCache | kSmallPages | kHeadsFirst | kReproduciblePages,
-  kCallFeatures = kFloat32 | kFloat8 | kPages | kReproducible | kCacheFeatures,
+  kReproducibleCaptures = 1 << 9,
+  kCallFeatures = kFloat32 | kFloat8 | kPages | kReproducible | kCacheFeatures |
+      kReproducibleCaptures,
 
   // All others act on single scores or weights; see score_hook.h and feature_sets.h.
-  kSegments = 1 << 9,
-  kMask = 1 << 10,
-  kSoftCap = 1 << 11,
-  kBias = 1 << 12,
-  kDropout = 1 << 13,
-  kDraftMask = 1 << 14,
+  kSegments = 1 << 10,
+  kMask = 1 << 11,
+  kSoftCap = 1 << 12,
+  kBias = 1 << 13,
+  kDropout = 1 << 14,
+  kDraftMask = 1 << 15,
+  kAdditiveFunction = 1 << 16,   // a user's score function whose slope is 1
+  kNonlinearFunction = 1 << 17,  // any other
+  kMaskFunction = 1 << 18,
+  kBlockSummary = 1 << 19,  // of a mask function
+  kMaxLogits = 1 << 20,
 
   kPattern = kSegments | kMask,  // either can hide whole tiles of scores
+  kScoreFunction = kAdditiveFunction | kNonlinearFunction,
+
+  // On a GPU, a kernel with any of these is compiled for its call; see cuda/host/source.h.
+  kPerCallFeatures = kScoreFunction | kMaskFunction | kBlockSummary | kMaxLogits,
 };
 
 // By bit, to follow "the kernels take no".
@@ -46,12 +57,18 @@ inline constexpr const char* kFeatureNames[] = {"float32",
                                                 "pages of other than a multiple of 16 tokens",
                                                 "pages with their heads first",
                                                 "reproducible paged calls",
+                                                "reproducible gradients of captured arrays",
                                                 "segment ids",
                                                 "mask",
                                                 "soft cap",
                                                 "bias",
                                                 "dropout",
-                                                "draft mask"};
+                                                "draft mask",
+                                                "score function",
+                                                "score function",
+                                                "mask function",
+                                                "block mask of a function",
+                                                "largest logits"};
 
 // Known while tracing, and the same for the whole batch.
 struct Options {

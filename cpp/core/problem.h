@@ -5,6 +5,7 @@
 
 #include "core/cache.h"
 #include "core/element.h"
+#include "core/function.h"
 #include "core/options.h"
 #include "core/pages.h"
 #include "core/portability.h"
@@ -84,6 +85,12 @@ struct Problem : ProblemShape, Options {
   Quantisation key_quantisation;
   Quantisation value_quantisation;
 
+  // A score function takes the place of the soft cap and the bias, and a mask function that of the
+  // mask. The latter comes with a summary, unless the sequences are packed.
+  BlockSummary blocks;
+  Function score_function;
+  Function mask_function;
+
   JAX_ATTN_INLINE int stored_keys() const { return pages ? pages.count * pages.size : keys; }
   JAX_ATTN_INLINE int group_size() const { return query_heads / key_heads; }
   JAX_ATTN_INLINE int key_head(int head) const {
@@ -93,7 +100,13 @@ struct Problem : ProblemShape, Options {
   JAX_ATTN_INLINE int length(Side side) const { return side == Side::kQueries ? queries : keys; }
 
   JAX_ATTN_INLINE bool is_packed() const { return boundaries > 0; }
-  JAX_ATTN_INLINE bool has_pattern() const { return mask || query_segments; }
+  JAX_ATTN_INLINE bool has_pattern() const { return features & (kPattern | kBlockSummary); }
+
+  // Whether a tile can be judged only by reading all its bits.
+  JAX_ATTN_INLINE bool has_fine_mask() const { return mask && !blocks; }
+
+  // Logits may then lie too far from zero for one float to hold a row's log-sum-exp; see LogSum.
+  JAX_ATTN_INLINE bool may_be_far() const { return features & (kBias | kScoreFunction); }
 
   // Whether every tile of the bias begins on 16 bytes, and is of the inputs' 16-bit type.
   JAX_ATTN_INLINE bool has_aligned_bias() const {

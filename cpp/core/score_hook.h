@@ -8,9 +8,11 @@
 //   tile.for_each_score(scores, visit)      calls visit(float& score, ScoreIndex)
 //   tile.template tanh<kHasUsualSlope>(scores, slope)
 //   tile.add_bias(scores, factor)           score -> score * factor + bias
+//   tile.template apply_function<Code>(scores, factor)   score -> function(score * factor)
 //   tile.keep_own_segment(visible)          these narrow `visible`, whose type is the tile's choice
 //   tile.keep_unmasked(visible)
 //   tile.keep_drafted(visible)
+//   tile.template keep_by_function<Code>(visible)
 //
 // A tile needs only those that the features of its kernel use. A mod that is written with
 // `for_each_score` therefore runs on every kernel that has the General features.
@@ -23,15 +25,6 @@
 #include "core/problem.h"
 
 namespace jax_attn {
-
-// Query and key count from the start of their sequence. A tile may overhang that, and the scores
-// of positions that do not exist are hidden afterwards.
-struct ScoreIndex {
-  int batch;
-  int head;
-  int query;
-  int key;
-};
 
 // In the order in which they apply.
 enum class ModKind {
@@ -86,6 +79,20 @@ struct AddedBias : ScoreMod<kBias, ModKind::kAdditive> {
   }
 };
 
+// A user's `score_mod`. Its slope depends on more than its result, so the backward pass asks the
+// tile for that.
+template <class Code, Feature kFeature, ModKind kKind>
+struct ScoreFunction : ScoreMod<kFeature, kKind> {
+  JAX_ATTN_INLINE static bool is_on(const Problem& problem) { return problem.features & kFeature; }
+
+  template <class Features, class Tile, class Scores>
+  JAX_ATTN_DEVICE static void score(const Tile& tile, Scores& scores, float factor) {
+    tile.template apply_function<Code>(scores, factor);
+  }
+
+  JAX_ATTN_INLINE static float slope(const Problem&, float) { return 1.0f; }
+};
+
 struct SegmentMask : ScoreMod<kSegments, ModKind::kMasking> {
   JAX_ATTN_INLINE static bool is_on(const Problem& problem) { return problem.query_segments; }
 
@@ -110,6 +117,16 @@ struct DraftTree : ScoreMod<kDraftMask, ModKind::kMasking> {
   template <class Tile, class Visible>
   JAX_ATTN_DEVICE static void visible(const Tile& tile, Visible& visible) {
     tile.keep_drafted(visible);
+  }
+};
+
+template <class Code>
+struct MaskFunction : ScoreMod<kMaskFunction, ModKind::kMasking> {
+  JAX_ATTN_INLINE static bool is_on(const Problem& problem) { return bool(problem.mask_function); }
+
+  template <class Tile, class Visible>
+  JAX_ATTN_DEVICE static void visible(const Tile& tile, Visible& visible) {
+    tile.template keep_by_function<Code>(visible);
   }
 };
 
@@ -206,9 +223,14 @@ class ModChain {
 
 // Every mod, in the order of ModKind.
 template <class Features>
-using ScoreHook = ModChain<Features, SoftCap, AddedBias, SegmentMask, BooleanMask, DraftTree>;
+using ScoreHook =
+    ModChain<Features, SoftCap,
+             ScoreFunction<typename Features::ScoreCode, kNonlinearFunction, ModKind::kNonlinear>,
+             AddedBias,
+             ScoreFunction<typename Features::ScoreCode, kAdditiveFunction, ModKind::kAdditive>,
+             SegmentMask, BooleanMask, DraftTree, MaskFunction<typename Features::MaskCode>>;
 
-// Which gradient dS is. A bias is added after the nonlinear mod, so its own has no slope in it.
-enum class GradientOf { kScaledScores, kBias };
+// Which gradient dS is. That of the logits has no slope in it, and is also the bias's.
+enum class GradientOf { kScaledScores, kLogits };
 
 }  // namespace jax_attn

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/element.h"
 #include "core/portability.h"
 
@@ -51,38 +52,59 @@ struct Bias {
 
 inline constexpr int kWordBits = 32;
 
-// One bit a key, the first key lowest. A mask that is the same for all keys fills one word.
+// A bit stands for one score, or for a block of them. The first key has the lowest bit, and a mask
+// that is the same for all keys fills one word.
 struct BitMask {
   const uint32_t* words;
-  Broadcast shape;  // its columns are words
+  Broadcast shape;        // its rows are those of bits, and its columns are words
+  Divisor block_queries;  // of one bit
+  int key_shift;          // a bit has 2^key_shift keys: one, or a multiple of 32
 
   struct Row {
+    const BitMask& mask;
     const uint32_t* words;
-    int last;
-    int stride;
 
-    JAX_ATTN_INLINE Row down(int queries) const {
-      return {words + int64_t{queries} * stride, last, stride};
+    // From the first row.
+    JAX_ATTN_INLINE Row down(int query) const {
+      return {mask, words + int64_t{mask.block_queries.divide(query)} * mask.shape.row_stride()};
     }
 
     // 1 or 0, for a key that exists.
     JAX_ATTN_INLINE uint32_t at(uint32_t key) const {
-      return words[lesser<uint32_t>(key / kWordBits, last)] >> key % kWordBits & 1;
+      const uint32_t bit = key >> mask.key_shift;
+      return words[lesser<uint32_t>(bit / kWordBits, last())] >> bit % kWordBits & 1;
     }
 
     // The bits of 32 keys from any position. Those of keys that do not exist are arbitrary.
     JAX_ATTN_INLINE uint32_t from(int key) const {
-      const int index = key >> 5;  // rounds down, where a division would round to zero
-      const uint64_t low = words[clamp(index, 0, last)], high = words[clamp(index + 1, 0, last)];
+      const uint64_t low = around(key), high = around(key + kWordBits);
       return static_cast<uint32_t>((high << kWordBits | low) >> (key & (kWordBits - 1)));
+    }
+
+    JAX_ATTN_INLINE int last() const { return mask.shape.columns - 1; }
+
+    // Likewise, from the multiple of 32 that is at or below `key`.
+    JAX_ATTN_INLINE uint32_t around(int key) const {
+      const int bit = key >> mask.key_shift;  // rounds down, where a division would round to zero
+      const uint32_t word = words[clamp(bit >> 5, 0, last())];
+      return mask.key_shift ? 0u - (word >> (bit & (kWordBits - 1)) & 1) : word;
     }
   };
 
   JAX_ATTN_INLINE explicit operator bool() const { return words != nullptr; }
 
   JAX_ATTN_INLINE Row first_row(int batch, int head) const {
-    return {words + shape.plane_offset(batch, head), shape.columns - 1, shape.row_stride()};
+    return {*this, words + shape.plane_offset(batch, head)};
   }
+};
+
+// Which blocks of a mask show any score, and which show all. Tiles are judged by these alone. A
+// mask that is made of whole blocks is both.
+struct BlockSummary {
+  BitMask shown;
+  BitMask full;
+
+  JAX_ATTN_INLINE explicit operator bool() const { return bool(shown); }
 };
 
 // The low `count` bits, for a count from 0 to 32.

@@ -6,6 +6,11 @@ namespace jax_attn {
 template <class... Types>
 struct TypeList {};
 
+template <class... First, class... Second>
+constexpr TypeList<First..., Second...> operator+(TypeList<First...>, TypeList<Second...>) {
+  return {};
+}
+
 // Calls `visit` with a value of each.
 template <class... Types, class Visit>
 constexpr void for_each_type(TypeList<Types...>, Visit visit) {

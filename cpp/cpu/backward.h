@@ -80,6 +80,7 @@ class BackwardTile {
     multiply<Into::kOverwrite>(d_scores_, d_out, value_[index], {rows, keys, value_size});
     const View slopes = Hook::is_nonlinear(problem_) ? View(slopes_) : View{};
     differentiate_softmax(call_, block, weights_, d_scores_, slopes);
+    if (problem_.features & kNonlinearFunction) take_slopes(block, weights_, slopes);
     apply_slopes_and_sum_rows(block, weights_, d_scores_, slopes,
                               d_query.from(block.streamed().begin, row_sums_column(problem_)));
     if (problem_.dropout) block.drop(weights_);

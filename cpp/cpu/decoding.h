@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/key_split.h"
+#include "cpu/interpreter.h"
 #include "cpu/kernels.h"
 #include "cpu/matrix.h"
 #include "cpu/softmax.h"
@@ -77,6 +78,17 @@ class DecodingPart {
     template <bool>
     void tanh(View scores, float slope) const {
       take_tanh(scores, keys.size(), part.rows_, slope);
+    }
+
+    template <class>
+    void apply_function(View scores, float factor) const {
+      const auto lane_at = [&](int row) {
+        const GroupRow own = part.group_row(head, row);
+        return Interpreter::Lane{own.head, own.query};
+      };
+      Interpreter(problem.score_function, part.job_.sequence.batch, 0, Side::kQueries, part.rows_,
+                  lane_at)
+          .apply(scores, keys, factor);
     }
 
     void add_bias(View scores, float factor) const {

@@ -197,6 +197,25 @@ void compute_gradients(const Kernels& kernels, const BackwardCall& call, const T
   });
 }
 
+// All tasks add to the same arrays, and only a single thread does that in a fixed order.
+void sum_capture_gradients(const Kernels& kernels, const BackwardCall& call,
+                           const ThreadPool& pool) {
+  const Problem& problem = call.problem;
+  for (int i = 0; i < Function::kMaxCaptures; ++i) {
+    if (float* const gradient = call.buffers.d_captures[i])
+      std::fill_n(gradient, problem.score_function.captures[i].elements(problem.batch), 0.0f);
+  }
+  const TileSlots slots{problem, Side::kKeys, kStripSize};
+  const int64_t per_head = int64_t{problem.batch} * slots.count();
+  parallel_for(problem.reproducible ? ThreadPool{1, {}} : pool, per_head * problem.query_heads,
+               [&](int64_t index) {
+                 const HeldTile tile =
+                     slots.tile_in(index % per_head / slots.count(), index % slots.count());
+                 if (tile.exists(Side::kKeys))
+                   kernels.capture_gradients(call, tile, index / per_head);
+               });
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const ForwardBuffers& buffers, const ThreadPool& pool) {
@@ -204,7 +223,8 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, const Thread
   const bool is_paged_prefill =
       problem.pages && problem.queries > kMaxDecodingQueries && has_countable_cache(problem);
   if (needs_serving(problem) || is_paged_prefill) return serve(kernels, problem, buffers, pool);
-  if (suits_decoding(problem)) return decode(kernels, problem, buffers, pool);
+  if (suits_decoding(problem) && !(problem.features & (kMaskFunction | kMaxLogits)))
+    return decode(kernels, problem, buffers, pool);
   const IndexedSegments keys(problem, Side::kKeys);
   for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
     kernels.forward(problem, buffers, keys.index(), tile, head);
@@ -225,6 +245,7 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, const Thre
                  [&](int64_t tile) { kernels.find_centres(call, tile); });
   }
   compute_gradients(kernels, call, pool);
+  if (buffers.has_capture_gradients()) sum_capture_gradients(kernels, call, pool);
   if (!buffers.d_bias.data) return;
   parallel_for(pool, BiasGradientTile::count(buffers.d_bias),
                [&](int64_t tile) { kernels.bias_gradient(call, tile); });

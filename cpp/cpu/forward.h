@@ -90,6 +90,8 @@ class ForwardTile {
       const int64_t row = problem_.row_offset(sequence_, head_) + query;
       buffers_.lse[row] = log_sum.total();
       if (buffers_.lse_remainder) buffers_.lse_remainder[row] = log_sum.remainder();
+      if (buffers_.max_logits)
+        buffers_.max_logits[row] = sum_[index] == 0.0f ? -kInfinity : maximum_[index];
     }
   }
 

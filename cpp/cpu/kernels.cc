@@ -3,6 +3,7 @@
 
 #include "cpu/backward.h"
 #include "cpu/bias_gradient.h"
+#include "cpu/capture_gradients.h"
 #include "cpu/decoding.h"
 #include "cpu/forward.h"
 #include "cpu/key_centres.h"
@@ -63,6 +64,12 @@ void bias_gradient(const BackwardCall& call, int tile) {
                [&]<class Element>(Element) { BiasGradientSum<Element>(call, tile).run(); });
 }
 
+void capture_gradients(const BackwardCall& call, const HeldTile& tile, int head) {
+  with_element(call.problem.element_type, [&]<class Element>(Element) {
+    CaptureGradientSum<Element>(call, tile, head).run();
+  });
+}
+
 void decode(const DecodingCall& call, const JobPart& part) {
   with_element(call.problem.element_type,
                [&]<class Element>(Element) { DecodingPart<Element>(call, part).run(); });
@@ -80,10 +87,10 @@ void serve(const Problem& problem, const ForwardBuffers& buffers, const ServingT
 
 }  // namespace
 
-#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                       \
-  const Kernels name##_kernels {                                                                \
-    #name, forward, statistics, centres, backward, store_query_gradient, bias_gradient, decode, \
-        merge, serve                                                                            \
+#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                               \
+  const Kernels name##_kernels {                                                        \
+    #name, forward, statistics, centres, backward, store_query_gradient, bias_gradient, \
+        capture_gradients, decode, merge, serve                                         \
   }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);

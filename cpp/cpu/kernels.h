@@ -72,6 +72,9 @@ struct Kernels {
   // Writes one BiasGradientTile.
   void (*bias_gradient)(const BackwardCall&, int tile);
 
+  // Adds what one strip of keys gives to the gradients of the captures.
+  void (*capture_gradients)(const BackwardCall&, const HeldTile&, int head);
+
   void (*decode)(const DecodingCall&, const JobPart&);
   void (*merge)(const DecodingCall&, int job);
   void (*serve)(const Problem&, const ForwardBuffers&, const ServingTask&);

@@ -7,7 +7,7 @@
 namespace jax_attn::cpu {
 
 inline constexpr Support kSupport{
-    "CPU", General::kAll | Serving::kAll | kFloat32 | kPages | kReproducible | kCacheFeatures};
+    "CPU", Interpreted::kAll | InterpretedServing::kAll | (kCallFeatures & ~kFloat8)};
 
 inline Plan plan(const Problem& problem) {
   return kSupport.takes(problem) ? Plan{"cpu"} : Plan::refused(kSupport.refusal(problem));

@@ -3,6 +3,7 @@
 
 #include "core/coverage.h"
 #include "core/problem.h"
+#include "cpu/interpreter.h"
 #include "cpu/matrix.h"
 #include "cpu/softmax.h"
 
@@ -59,6 +60,15 @@ class ScoreBlock {
     });
   }
 
+  Interpreter interpreter(const Function& function) const {
+    return strip_interpreter(function, sequence_, head_, lanes_, strip_);
+  }
+
+  template <class>
+  void apply_function(View scores, float factor) const {
+    interpreter(problem.score_function).apply(scores, streamed_, factor);
+  }
+
   // The masks write straight into the scores.
   struct Hiding {
     View scores;
@@ -72,6 +82,17 @@ class ScoreBlock {
   }
 
   void keep_unmasked(Hiding hiding) const { hide_by_mask(hiding.scores, hiding.replacement); }
+
+  template <class>
+  void keep_by_function(Hiding hiding) const {
+    Interpreter mask = interpreter(problem.mask_function);
+    for (int row = 0; row < streamed_.size(); ++row) {
+      mask.run(streamed_.begin + row);
+      float* const values = hiding.scores.at(row, 0);
+      for (int lane = 0, lanes = strip_.size(); lane < lanes; ++lane)
+        values[lane] = mask.result<bool>(lane) ? values[lane] : hiding.replacement;
+    }
+  }
 
   void keep_own_segment(Hiding hiding) const {
     keep_pairs(hiding.scores, problem.segments(sequence_, lanes_),
@@ -97,7 +118,10 @@ class ScoreBlock {
           SegmentSummary::over(problem.segments(sequence_, Side::kQueries), queries())
               .against(SegmentSummary::over(problem.segments(sequence_, Side::kKeys), keys()));
     }
-    if (!problem.mask || !coverage.shown) return coverage;
+    if (!coverage.shown) return coverage;
+    if (problem.blocks)
+      return coverage.both(block_coverage(problem.blocks, sequence_, head_, queries(), keys()));
+    if (!problem.mask) return coverage.both({true, bool(problem.mask_function)});
     Coverage masked;
     for (int query = queries().begin; query < queries().end; ++query) {
       masked = masked.with_part(mask_coverage(problem.mask, sequence_, head_, query, keys()));

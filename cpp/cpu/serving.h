@@ -4,6 +4,7 @@
 
 #include "core/requests.h"
 #include "cpu/cache_rows.h"
+#include "cpu/interpreter.h"
 #include "cpu/softmax.h"
 #include "cpu/strips.h"
 
@@ -70,6 +71,18 @@ class ServingTile {
       take_tanh(scores, keys.size(), rows.size(), slope);
     }
 
+    template <class>
+    void apply_function(View scores, float factor) const {
+      const Request& request = task.request;
+      const auto lane_at = [&](int lane) {
+        const ResultRow own = request.result(problem, task.key_head, rows.begin + lane);
+        return Interpreter::Lane{own.head, own.query - request.first_query};
+      };
+      Interpreter(problem.score_function, request.entry, request.first_query, Side::kQueries,
+                  rows.size(), lane_at)
+          .apply(scores, keys, factor);
+    }
+
     void keep_drafted(View scores) const {
       const int first = task.request.first_drafted;
       for_each_score(scores, [&](float& score, ScoreIndex at) {
@@ -122,7 +135,8 @@ class ServingTile {
     } else {
       multiply_rows(scores_, key_, query_rows_, {keys, rows, problem_.head_size});
     }
-    make_logits<ScoreHook<Serving>>(tile, scores_, keys, rows, problem_.scale(task_.request.entry));
+    make_logits<ScoreHook<InterpretedServing>>(tile, scores_, keys, rows,
+                                               problem_.scale(task_.request.entry));
     if (!task_.unmasked(problem_).contains(tile.keys)) tile.hide(scores_);
 
     const View out = out_.from(first_row);

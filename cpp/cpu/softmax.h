@@ -8,7 +8,7 @@
 namespace jax_attn::cpu {
 namespace {
 
-using Hook = ScoreHook<General>;
+using Hook = ScoreHook<Interpreted>;
 
 // score -> tanh(score * slope)
 void take_tanh(View scores, int rows, int lanes, float slope) {

@@ -34,7 +34,8 @@ void gather_statistics(const BackwardCall& call, const HeldTile& tile, int head)
 }
 
 // Turns the scores into P, and dP into the gradient of the logits. `slopes`, if given, gets the
-// slopes of a nonlinear score mod.
+// slopes of a nonlinear score mod. With a score function it gets the scores instead, on
+// which its derivatives depend.
 void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, View scores,
                            View d_weights, View slopes = {}) {
   const Problem& problem = call.problem;
@@ -44,8 +45,10 @@ void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, Vi
   const int rows = block.streamed().size(), keys = block.strip().size();
 
   if (problem.dropout) block.drop(d_weights);
+  for (int i = 0; slopes.data && problem.score_function && i < rows; ++i)
+    __builtin_memcpy(slopes.at(i, 0), scores.at(i, 0), keys * sizeof(float));
   Hook::apply<ModKind::kNonlinear>(block, scores, scale);
-  for (int i = 0; slopes.data && i < rows; ++i) {
+  for (int i = 0; slopes.data && !problem.score_function && i < rows; ++i) {
     const float* const results = scores.at(i, 0);
     for (int key = 0; key < keys; ++key) slopes.at(i, 0)[key] = Hook::slope(problem, results[key]);
   }
@@ -56,7 +59,7 @@ void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, Vi
     const int64_t row = problem.row_offset(sequence, block.head()) + block.streamed().begin + i;
     const RowStatistics statistics = call.statistics[row];
     const float reference =
-        problem.bias ? RowStatistics::bias_reference(call.buffers.lse[row]) : 0.0f;
+        call.buffers.uses_remainders() ? RowStatistics::far_reference(call.buffers.lse[row]) : 0.0f;
     for (int key = 0; key < keys; key += kLanes) {
       const Floats weight =
           exp2((load(scores.at(i, key)) - reference) * factor - statistics.normaliser);
@@ -66,6 +69,18 @@ void differentiate_softmax(const BackwardCall& call, const ScoreBlock& block, Vi
   }
   block.hide(scores, 0.0f);
   block.hide(d_weights, 0.0f);
+}
+
+// Replaces the scores by the function's slopes, which need not be finite where there is no weight.
+void take_slopes(const ScoreBlock& block, View weights, View scores) {
+  Interpreter values = block.interpreter(block.problem.score_function);
+  const int slope = values.program().header.slope;
+  for (int row = 0; row < block.streamed().size(); ++row) {
+    values.run(block.streamed().begin + row, scores.at(row, 0),
+               block.problem.scale(block.sequence().batch));
+    for (int key = 0; key < block.strip().size(); ++key)
+      *scores.at(row, key) = *weights.at(row, key) == 0.0f ? 0.0f : values.get<float>(slope, key);
+  }
 }
 
 // Turns that gradient into dS, and adds each row's RowSums to `sums`.

@@ -6,12 +6,16 @@ ask_python(architectures "${build_platform}" architectures)
 ask_python(cuda_major "${build_platform}" cuda)
 ask_python(cuda_version "${nvrtc}" ${cuda_major})
 
-add_extension(_cuda cpp/ffi/cuda_module.cc cpp/cuda/host/driver.cc cpp/cuda/host/images.cc
-              cpp/cuda/host/probe.cc cpp/cuda/host/runtime.cc)
+add_extension(_cuda cpp/ffi/cuda_module.cc cpp/cuda/host/compiled.cc cpp/cuda/host/driver.cc
+              cpp/cuda/host/images.cc cpp/cuda/host/probe.cc cpp/cuda/host/runtime.cc)
 target_link_libraries(_cuda PRIVATE launchers ${CMAKE_DL_LIBS})
 list(JOIN architectures " " architecture_names)
 target_compile_definitions(_cuda PRIVATE JAX_ATTN_ARCHITECTURES="${architecture_names}"
                                          JAX_ATTN_CUDA_VERSION=${cuda_version})
+
+# For the kernels that are compiled at run time.
+install(DIRECTORY cpp/core cpp/gpu DESTINATION jax_attn/_include PATTERN host EXCLUDE)
+install(DIRECTORY cpp/cuda/device cpp/cuda/nvrtc DESTINATION jax_attn/_include/cuda)
 
 # Compiles the lists in a folder, for each of the architectures that follow its name.
 function(add_cuda_kernels folder)

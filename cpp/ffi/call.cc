@@ -10,6 +10,7 @@
 #include "core/requests.h"
 #include "core/score_hook.h"
 #include "ffi/cache_reader.h"
+#include "ffi/function_reader.h"
 #include "ffi/reader.h"
 
 namespace jax_attn::ffi {
@@ -67,6 +68,8 @@ class Decoder : public Reader {
     read_offsets();
     read_per_entry_operands();
     read_per_token_operands();
+    read_functions();
+    check_combination();
     if (takes_caches) read_cache(key_cache, value_cache);
   }
 
@@ -81,7 +84,11 @@ class Decoder : public Reader {
     return operand_at(required_.size() + optional_operands_before(which.bit), which.name);
   }
 
-  bool wants(OptionalResult which) { return has_result(which.bit); }
+  bool wants(OptionalResult which) {
+    if (!has_result(which.bit)) return false;
+    problem.features |= which.feature;
+    return true;
+  }
 
   void* array(const NamedBuffer& buffer, Layout layout) const {
     return buffer.data(type_, {layout.batch, layout.length, layout.heads, layout.head_size});
@@ -113,20 +120,37 @@ class Decoder : public Reader {
     own.row_sums = per_row(result("row_sums"));
     const NamedBuffer centres = result("centres");
     own.count = centres.sizes<4>()[1];
-    if (own.count != problem.queries &&
-        (CentreTile::is_patterned(problem) || own.count < CentreTile::slots(problem).count())) {
-      centres.reject_shape("room for a centre for each query or, without a pattern, for each tile");
-    }
+    if (own.count != problem.queries && own.count < CentreTile::most_centres(problem))
+      centres.reject_shape("room for a centre for each query, or for each group that can occur");
     own.centres = array(centres, own.layout(problem));
     own.centre_of_query =
         result("centre_of_query")
             .data<int32_t>(DataType::S32, {problem.batch, problem.key_heads, problem.queries});
-    if (ScoreHook<General>::is_nonlinear(problem)) {
+    if (ScoreHook<Interpreted>::is_nonlinear(problem)) {
       own.slope_sums = result("slope_sums")
                            .data<SlopeSums>(DataType::F32, {problem.batch, problem.query_heads,
                                                             problem.queries, 2});
     }
     return own;
+  }
+
+  void read_capture_gradients(BackwardBuffers& buffers) {
+    const Program program(problem.score_function.program);
+    bool is_wanted[Function::kMaxCaptures] = {};
+    for (int i = 0; i < program.header.partials; ++i)
+      is_wanted[program.instructions[program.partials[i].load].capture()] = true;
+    for (int i = 0; i < Function::kMaxCaptures; ++i) {
+      if (!is_wanted[i]) continue;
+      const Capture& own = problem.score_function.captures[i];
+      buffers.d_captures[i] =
+          result("a capture's gradient")
+              .data<float>(DataType::F32, {problem.batch / own.sharers.value, own.last + 1});
+      if (problem.reproducible) problem.features |= kReproducibleCaptures;
+    }
+  }
+
+  const uint8_t* flag(OptionalOperand which) {
+    return optional<uint8_t>(which, DataType::PRED, {});
   }
 
   const float* per_entry(OptionalOperand which) {
@@ -180,7 +204,6 @@ class Decoder : public Reader {
         optional<uint32_t>("query_words", DataType::U32, {batch, heads, problem.queries});
     problem.dropout.key_words =
         optional<uint32_t>("key_words", DataType::U32, {batch, problem.keys});
-    check_combination();
   }
 
   void read_cache(const CacheReader& keys, const CacheReader& values) {
@@ -190,9 +213,11 @@ class Decoder : public Reader {
     problem.value_quantisation = values.quantisation(if_given("value_scales"));
     if (page_table_) read_pages(values);
     if (!page_table_ && !needs_serving(problem)) return;
-    if (problem.key_offsets || problem.has_pattern() || problem.bias || problem.dropout) {
+    if (problem.key_offsets || problem.has_pattern() || problem.mask_function || problem.bias ||
+        problem.dropout) {
       reject("pages and quantised caches take no key offsets, segments, mask, bias or dropout");
     }
+    if (wants("max_logits")) reject("pages and quantised caches give no largest logits");
     if (!has_countable_rows(problem) || (needs_serving(problem) && !has_countable_cache(problem))) {
       reject("such a call may have 2^29 queries of all heads, and 2^31 keys of all heads");
     }
@@ -262,29 +287,71 @@ class Decoder : public Reader {
   }
 
   void read_mask_and_bias() {
-    if (const auto mask = if_given("mask")) {
-      problem.mask = {mask->data<uint32_t>(DataType::U32),
-                      broadcast(*mask, ceil_div(problem.keys, kWordBits))};
+    const int queries = attribute<int32_t>("block_queries", 1),
+              keys = attribute<int32_t>("block_keys", 1);
+    constexpr Interval kSizes{1, kMaxPosition};
+    if (!kSizes.contains(queries) || !kSizes.contains(keys) || count_ones(uint32_t(keys)) != 1 ||
+        (1 < keys && keys < kWordBits)) {
+      reject("block_queries must be positive, and block_keys 1 or a power of two from 32");
     }
+    const auto bits = [&](OptionalOperand which) {
+      const auto buffer = if_given(which);
+      if (!buffer) return BitMask{};
+      return BitMask{buffer->data<uint32_t>(DataType::U32),
+                     broadcast(*buffer, ceil_div(problem.queries, queries),
+                               ceil_div(ceil_div(problem.keys, keys), kWordBits)),
+                     Divisor::of(queries), 31 - leading_zeros(keys)};
+    };
+    problem.mask = bits("mask");
+    problem.blocks = {bits("shown_blocks"), bits("full_blocks")};
+    if (problem.mask && keys > 1) problem.blocks = {problem.mask, problem.mask};
     if (const auto bias = if_given("bias")) {
       problem.bias = {bias->data(bias->type()), bias->element_type(),
-                      broadcast(*bias, problem.keys)};
+                      broadcast(*bias, problem.queries, problem.keys)};
     }
   }
 
-  Broadcast broadcast(const NamedBuffer& buffer, int whole_row) const {
+  Broadcast broadcast(const NamedBuffer& buffer, int all_rows, int whole_row) const {
     const auto [batch, heads, rows, columns] = buffer.sizes<4>();
     const auto fits = [](int size, int whole) { return size == 1 || size == whole; };
-    if (problem.batch % batch != 0 || !fits(heads, problem.query_heads) ||
-        !fits(rows, problem.queries) || !fits(columns, whole_row)) {
-      buffer.reject_shape(
-          "one that broadcasts to " +
-          describe(Shape{problem.batch, problem.query_heads, problem.queries, whole_row}));
+    if (problem.batch % batch != 0 || !fits(heads, problem.query_heads) || !fits(rows, all_rows) ||
+        !fits(columns, whole_row)) {
+      buffer.reject_shape("one that broadcasts to " +
+                          describe(Shape{problem.batch, problem.query_heads, all_rows, whole_row}));
     }
     return {batch, heads, rows, columns, problem.batch / batch};
   }
 
+  void read_functions() {
+    size_t next_operand = required_.size() + optional_operands();
+    const auto function = [&](OptionalOperand which, const char* program, const char* captures,
+                              char result_type) {
+      const auto origins = if_given(which);
+      if (!origins) return Function{};
+      const uint32_t count = attribute<int32_t>(captures);
+      if (count > Function::kMaxCaptures) reject("a function has too many captures");
+      std::vector<NamedBuffer> arrays;
+      while (arrays.size() < count) arrays.push_back(operand_at(next_operand++, "a capture"));
+      const auto words = attribute<xla_ffi::Span<const int32_t>>(program);
+      return checked_function({words.begin(), words.size()}, result_type, *origins, arrays,
+                              problem);
+    };
+    problem.score_function = function("score_origins", "score_program", "score_captures", 'f');
+    problem.mask_function = function("mask_origins", "mask_program", "mask_captures", 'b');
+    if (!problem.score_function) return;
+    const bool has_slope = Program(problem.score_function.program).header.slope != Program::kNone;
+    problem.features |= has_slope ? kNonlinearFunction : kAdditiveFunction;
+  }
+
   void check_combination() const {
+    if (problem.score_function && problem.features & (kSoftCap | kBias))
+      reject("a score function must include the soft cap and the bias");
+    const bool needs_summary = problem.mask_function && !problem.is_packed();
+    if ((problem.mask_function && problem.mask) ||
+        (needs_summary ? !problem.blocks.shown || !problem.blocks.full
+                       : bool(problem.features & kBlockSummary))) {
+      reject("a mask function excludes a mask, and has both kinds of blocks unless it is packed");
+    }
     if (is_ragged()) {
       if (problem.query_lengths || !problem.key_lengths)
         reject("a ragged batch has key lengths, and no query lengths");
@@ -321,13 +388,15 @@ class Decoder : public Reader {
 Decoded<ForwardBuffers> decode_forward(const Call& raw) {
   Decoder call(raw, kForwardOperands, /*takes_caches=*/true);
   const Problem& problem = call.problem;
-  return call.with(ForwardBuffers{
+  const ForwardBuffers buffers{
       .query = call.query,
       .key = call.key,
       .value = call.value,
       .out = call.array(call.result("out"), problem.out_layout()),
       .lse = call.per_row(call.result("lse")),
-      .lse_remainder = problem.bias ? call.per_row(call.result("lse_remainder")) : nullptr});
+      .lse_remainder = problem.may_be_far() ? call.per_row(call.result("lse_remainder")) : nullptr,
+      .max_logits = call.wants("max_logits") ? call.per_row(call.result("max_logits")) : nullptr};
+  return call.with(buffers);
 }
 
 Decoded<BackwardBuffers> decode_backward(const Call& raw) {
@@ -342,7 +411,9 @@ Decoded<BackwardBuffers> decode_backward(const Call& raw) {
   buffers.d_out = call.array(call.given("d_out"), problem.out_layout());
   buffers.d_lse = call.per_row_if_given("d_lse");
   buffers.lse_remainder = call.per_row_if_given("lse_remainder");
-  if (!problem.bias != !buffers.lse_remainder) reject("bias and lse_remainder must come together");
+  if (problem.may_be_far() != bool(buffers.lse_remainder))
+    reject("a bias or a score function must come together with lse_remainder");
+  if (problem.score_function) buffers.has_far_rows = call.flag("has_far_rows");
   buffers.gains = call.per_entry("gains");
   if (buffers.gains && problem.element_type != ElementType::kFloat16)
     reject("only float16 has gains");
@@ -354,6 +425,7 @@ Decoded<BackwardBuffers> decode_backward(const Call& raw) {
   if (call.wants("delta")) buffers.delta = call.per_row(call.result("delta"));
   if (call.wants("d_bias")) buffers.d_bias = call.bias_gradient();
   if (call.wants("row_sums")) buffers.centring = call.centring();
+  if (problem.score_function) call.read_capture_gradients(buffers);
   return call.with(buffers);
 }
 

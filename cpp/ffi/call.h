@@ -6,18 +6,29 @@
 //   forward   query, key, value, optional...                    -> out, lse, optional...
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
 //
-// With a bias, `lse_remainder` is the forward's third result and an operand of the backward. GPU
-// targets have a workspace as their last result. Key and value may have a smaller batch than
-// the query and their own gradients; see Problem. With a page table, which only the forward target
-// takes, they are (pages, page size, heads, head size), perhaps with that batch in front, and
-// `heads_first` swaps the middle two. With query offsets too, the table, the key lengths and the
-// draft mask have an axis for the sequences after the batch. The forward target also takes keys and
-// values of E4M3, s8 or u8 (pairs of E2M1), whose scales have their rank; see cache_reader.h.
+// With a bias or a score function, `lse_remainder` is the forward's third result and an operand of
+// the backward. GPU targets have a workspace as their last result. Key and value may have a smaller
+// batch than the query and their own gradients; see Problem. With a page table, which only the
+// forward target takes, they are (pages, page size, heads, head size), perhaps with that batch in
+// front, and `heads_first` swaps the middle two. With query offsets too, the table, the key lengths
+// and the draft mask have an axis for the sequences after the batch. The forward target also takes
+// keys and values of E4M3, s8 or u8 (pairs of E2M1), whose scales have their rank; see
+// cache_reader.h.
+//
+// A user's function comes as its origins, which are an optional operand, and its program and its
+// number of captures, which are attributes. The captures follow all other operands, those of the
+// score function first; see function_reader.h. The backward target's last results are then the
+// float32 gradients of those for which the program has partials.
+//
+// A bit of `mask`, `shown_blocks` or `full_blocks` stands for `block_queries` by `block_keys`
+// scores.
 //
 // The attributes are those of core/options.h, and these, of which only the first is required:
 //
 //   optional_operands u32, optional_results u32, dropout_threshold u32, dropout_gain f32,
-//   family i32, key_sharers i32, rounding i32, rescale_always bool (which has no effect)
+//   family i32, key_sharers i32, rounding i32, rescale_always bool (which has no effect),
+//   block_queries i32, block_keys i32, score_program i32[], score_captures i32, mask_program i32[],
+//   mask_captures i32
 #pragma once
 
 #include <cstdint>
@@ -66,12 +77,17 @@ inline constexpr OptionalPart kOptionalOperands[] = {
     {"key_scales", kQuantisedCache},
     {"value_scales", kQuantisedCache},
     {"draft_mask", kDraftMask},
+    {"score_origins", kNoFeature},  // the program decides which feature it is
+    {"mask_origins", kMaskFunction},
+    {"shown_blocks", kBlockSummary},
+    {"full_blocks", kBlockSummary},
+    {"has_far_rows", kNoFeature},
 };
 
-// Likewise for the backward target's `optional_results`. With `row_sums` come `centres`,
-// `centre_of_query` and, if a score mod is nonlinear, `slope_sums`.
+// Likewise for `optional_results`, of which the forward target has only the last. With `row_sums`
+// come `centres`, `centre_of_query` and, if a score mod is nonlinear, `slope_sums`.
 inline constexpr OptionalPart kOptionalResults[] = {
-    {"delta", kNoFeature}, {"d_bias", kBias}, {"row_sums", kNoFeature}};
+    {"delta", kNoFeature}, {"d_bias", kBias}, {"row_sums", kNoFeature}, {"max_logits", kMaxLogits}};
 
 struct Call {
   xla_ffi::RemainingArgs operands;

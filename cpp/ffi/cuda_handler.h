@@ -18,7 +18,7 @@ template <auto decode>
 void cuda_attention(const Call& call, cuda::StreamHandle stream, int ordinal) {
   const auto decoded = decode(call);
   require_aligned_heads(decoded.problem);
-  cuda::DeviceStream target(stream, ordinal);
+  cuda::DeviceStream target(stream, ordinal, &decoded.problem);
   cuda::run(decoded.problem, decoded.buffers,
             {target.device(), decoded.family, &target, workspace_of(call, decoded.results)})
       .require_kernel();

@@ -1,6 +1,8 @@
 // jax_attn._cuda: the CUDA back end's FFI targets.
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
 
+#include "cuda/host/compiled.h"
 #include "cuda/host/images.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/module.h"
@@ -19,6 +21,22 @@ auto bind_cuda_call() {
   return bind_call()
       .Ctx<xla_ffi::PlatformStream<cuda::StreamHandle>>()
       .Ctx<xla_ffi::DeviceOrdinal>();
+}
+
+// Python has NVRTC and the cache. Lowering has usually started it on this source already.
+cuda::Image compile_in_python(const std::string& source, int compute_capability) {
+  namespace nb = nanobind;
+  const nb::gil_scoped_acquire gil;
+  try {
+    const nb::object image = nb::module_::import_("jax_attn._backends.compiler")
+                                 .attr("image_of")(source, compute_capability);
+    const nb::bytes cubin(image.attr("cubin"));
+    return {{cubin.c_str(), cubin.size()},
+            nb::cast<std::string>(image.attr("symbol")),
+            nb::cast<int>(image.attr("storage_bytes"))};
+  } catch (const nb::python_error& error) {
+    throw std::runtime_error(nb::str(error.value()).c_str());
+  }
 }
 
 // The launchers neither allocate nor synchronise, so XLA may capture them in a CUDA graph.
@@ -42,6 +60,7 @@ NB_MODULE(_cuda, module) {
                                 {ffi::kAppendTarget, ffi::kAppend},
                                 {ffi::kSwigluTarget, ffi::kSwiglu},
                                 {"jax_attn_exp2_probe_v1", ffi::kExp2Probe}});
+  cuda::use_compiler(ffi::compile_in_python);
   module.attr("architectures") = JAX_ATTN_ARCHITECTURES;
   module.def("use_images_in", cuda::use_images_in);
   module.attr("cuda_version") = JAX_ATTN_CUDA_VERSION;

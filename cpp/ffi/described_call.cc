@@ -35,8 +35,7 @@ DescribedCall::DescribedCall(std::vector<ArrayType> operands, std::vector<ArrayT
     : arrays_(operands),
       attributes_(std::move(attributes)),
       arg_types_(operands.size(), XLA_FFI_ArgType_BUFFER),
-      ret_types_(results.size(), XLA_FFI_RetType_BUFFER),
-      attr_types_(attributes_.size(), XLA_FFI_AttrType_SCALAR) {
+      ret_types_(results.size(), XLA_FFI_RetType_BUFFER) {
   arrays_.insert(arrays_.end(), results.begin(), results.end());
   for (ArrayType& array : arrays_) {
     buffers_.push_back({XLA_FFI_Buffer_STRUCT_SIZE, nullptr, data_type(array.dtype), &array,
@@ -44,10 +43,17 @@ DescribedCall::DescribedCall(std::vector<ArrayType> operands, std::vector<ArrayT
   }
   for (auto& [name, attribute] : attributes_) {
     names_.push_back({name.data(), name.size()});
-    scalars_.push_back({data_type(attribute.dtype), attribute.bytes.data()});
+    auto& [dtype, bytes, is_array] = attribute;
+    attr_types_.push_back(is_array ? XLA_FFI_AttrType_ARRAY : XLA_FFI_AttrType_SCALAR);
+    if (is_array) {
+      array_attributes_.push_back({data_type(dtype), bytes.size() / sizeof(int32_t), bytes.data()});
+      attribute_pointers_.push_back(&array_attributes_.back());
+    } else {
+      scalars_.push_back({data_type(dtype), bytes.data()});
+      attribute_pointers_.push_back(&scalars_.back());
+    }
   }
   buffer_pointers_ = pointers_to<void*>(buffers_);
-  scalar_pointers_ = pointers_to<void*>(scalars_);
   name_pointers_ = pointers_to<XLA_FFI_ByteSpan*>(names_);
 
   args_ = {XLA_FFI_Args_STRUCT_SIZE, nullptr, std::ssize(operands), arg_types_.data(),
@@ -56,7 +62,7 @@ DescribedCall::DescribedCall(std::vector<ArrayType> operands, std::vector<ArrayT
            buffer_pointers_.data() + operands.size()};
   attrs_ = {XLA_FFI_Attrs_STRUCT_SIZE, nullptr,
             std::ssize(attributes_),   attr_types_.data(),
-            name_pointers_.data(),     scalar_pointers_.data()};
+            name_pointers_.data(),     attribute_pointers_.data()};
 }
 
 }  // namespace jax_attn::ffi

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct ArrayType {
 struct Attribute {
   std::string dtype;
   std::string bytes;
+  bool is_array;  // of int32
 };
 
 class DescribedCall {
@@ -37,8 +39,9 @@ class DescribedCall {
   std::map<std::string, Attribute> attributes_;  // sorted by name, as XLA has them
   std::vector<XLA_FFI_Buffer> buffers_;
   std::vector<XLA_FFI_ByteSpan> names_;
-  std::vector<XLA_FFI_Scalar> scalars_;
-  std::vector<void*> buffer_pointers_, scalar_pointers_;
+  std::deque<XLA_FFI_Scalar> scalars_;
+  std::deque<XLA_FFI_Array> array_attributes_;
+  std::vector<void*> buffer_pointers_, attribute_pointers_;
   std::vector<XLA_FFI_ByteSpan*> name_pointers_;
   std::vector<XLA_FFI_ArgType> arg_types_;
   std::vector<XLA_FFI_RetType> ret_types_;

@@ -7,8 +7,10 @@
 #include <functional>
 
 #include "core/decoding.h"
+#include "core/program.h"
 #include "cpu/plan.h"
 #include "cuda/host/plan.h"
+#include "cuda/host/source.h"
 #include "ffi/append_call.h"
 #include "ffi/described_call.h"
 #include "ffi/rocm_handler.h"
@@ -22,9 +24,10 @@ namespace nb = nanobind;
 
 struct ListedPlan : Plan {
   std::vector<std::string> launches = {};  // every kernel in its order, by its full name
+  std::vector<std::string> sources = {};   // of those among them that are compiled for the call
 };
 
-// From objects that have a dtype and a shape, and from NumPy scalars.
+// From objects that have a dtype and a shape, and from NumPy scalars and vectors.
 void describe(DescribedCall* self, nb::list operands, nb::list results, nb::dict attributes) {
   const auto dtype_of = [](nb::handle x) {
     return nb::cast<std::string>(x.attr("dtype").attr("name"));
@@ -35,12 +38,13 @@ void describe(DescribedCall* self, nb::list operands, nb::list results, nb::dict
       types.push_back({dtype_of(x), nb::cast<std::vector<int64_t>>(x.attr("shape"))});
     return types;
   };
-  std::map<std::string, Attribute> scalars;
+  std::map<std::string, Attribute> values;
   for (const auto [name, x] : attributes) {
     const nb::bytes bytes(x.attr("tobytes")());
-    scalars[nb::cast<std::string>(name)] = {dtype_of(x), {bytes.c_str(), bytes.size()}};
+    values[nb::cast<std::string>(name)] = {
+        dtype_of(x), {bytes.c_str(), bytes.size()}, nb::cast<int>(x.attr("ndim")) > 0};
   }
-  new (self) DescribedCall(types_of(operands), types_of(results), scalars);
+  new (self) DescribedCall(types_of(operands), types_of(results), values);
 }
 
 // Calls `plan(decoded call)`. A call that is malformed raises ValueError.
@@ -83,8 +87,13 @@ struct CudaDevice {
     const auto swiglu = [&](const DecodedSwiglu& own) {
       return cuda::run(own.call, own.block_scales, context(own.family));
     };
+    std::vector<std::string> sources;
     const auto attention = [&](const auto& own) {
-      return cuda::run(own.problem, own.buffers, context(own.family));
+      const Plan plan = cuda::run(own.problem, own.buffers, context(own.family));
+      for (const std::type_info* kernel : stream.launches) {
+        if (cuda::is_per_call(*kernel)) sources.push_back(cuda::source_of(*kernel, own.problem));
+      }
+      return plan;
     };
     const auto append = [&](const DecodedAppend& own) {
       return cuda::run(own.call, context(own.family));
@@ -94,6 +103,7 @@ struct CudaDevice {
                                                     : plan_attention(operation, call, attention)};
     for (const std::type_info* kernel : stream.launches)
       listed.launches.push_back(cuda::kernel_name(*kernel));
+    listed.sources = std::move(sources);
     return listed;
   }
 
@@ -138,13 +148,18 @@ void define(nb::module_& module) {
   }
   module.attr("gpu_head_size_multiples") = multiples;
   module.attr("max_decoding_queries") = kMaxDecodingQueries;
+  module.attr("program_operations") = names_in(kOperations, &Operation::name);
+  module.attr("program_version") = Program::kVersion;
+  module.attr("max_instructions") = Program::kMaxInstructions;
+  module.attr("max_captures") = Function::kMaxCaptures;
 
   nb::class_<DescribedCall>(module, "Call").def("__init__", describe);
   nb::class_<ListedPlan>(module, "Plan")
       .def_prop_ro("kernel", [](const ListedPlan& plan) { return plan.kernel ? plan.kernel : ""; })
       .def_ro("workspace_bytes", &ListedPlan::workspace_bytes)
       .def_ro("refusal", &ListedPlan::refusal)
-      .def_ro("launches", &ListedPlan::launches);
+      .def_ro("launches", &ListedPlan::launches)
+      .def_ro("sources", &ListedPlan::sources);
 
   nb::class_<CpuDevice>(module, "CpuDevice").def(nb::init<>()).def("plan", &CpuDevice::plan);
   nb::class_<CudaDevice>(module, "CudaDevice")

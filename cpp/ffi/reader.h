@@ -123,6 +123,8 @@ class Reader {
 
   int optional_operands_before(uint32_t bit) const { return count_ones(operand_bits_ & (bit - 1)); }
 
+  int optional_operands() const { return count_ones(operand_bits_); }
+
   // Returns the number of results read.
   size_t finish() const {
     if (unread_operands_ != 0 || unread_results_ != 0 || operands_read_ != call_.operands.size() ||

@@ -63,9 +63,17 @@ JAX_ATTN_DEVICE bool all_see_whole_sample(const CentreStorage& shared, KeySample
   return !Lanes::any(is_hidden);
 }
 
-template <class Lanes, class Element, class Floats>
+// Narrows a key's viewers by the user's functions, in a kernel that has none.
+struct NoFunctions {
+  JAX_ATTN_DEVICE static QueryBits narrow(const Problem&, const CentreTile&, int,
+                                          QueryBits viewers) {
+    return viewers;
+  }
+};
+
+template <class Lanes, class Element, class Floats, class Functions = NoFunctions>
 JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& shared) {
-  const CentreTile tile(params.problem, params.centring, Lanes::block());
+  CentreTile tile(params.problem, params.centring, Lanes::block());
   const Interval queries = tile.queries();
   if (queries.empty()) return;
   const int own_query = queries.begin + Lanes::thread();
@@ -80,10 +88,11 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
   } else {
     QueryBits wanted = first_bits(queries.size());
     JAX_ATTN_NO_UNROLL
-    for (int reach = CentreTile::kNearby; reach <= CentreTile::kWholeBand && wanted; ++reach) {
-      const KeySample sample = tile.sample(CentreTile::Reach(reach));
+    for (int attempt = 0; attempt < tile.attempts() && wanted; ++attempt) {
+      const KeySample sample = tile.begin(attempt);
       if (const int own = Lanes::thread(); own < sample.size)
-        shared.viewers[own] = tile.viewers_of(sample[own], wanted);
+        shared.viewers[own] = Functions::narrow(params.problem, tile, sample[own],
+                                                tile.viewers_of(sample[own], wanted));
       Lanes::sync_block();
       // Usually one key can stand for all, which spares the search for groups.
       const bool are_alike = all_see_whole_sample<Lanes>(shared, sample, queries);

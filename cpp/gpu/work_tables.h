@@ -98,20 +98,27 @@ struct MapRow {
     if (params.summaries) summary = params.held_summaries(batch)[slot];
   }
 
-  // By the band and the segments. A lane judges one of the word's tiles.
+  // By the band, the segments and the blocks. A lane judges one of the word's tiles.
   template <class Lanes>
   JAX_ATTN_DEVICE MapWord judge(const TableParams& params, int word) const {
     const int tile = word * kWordBits + Lanes::lane();
     Coverage coverage{tiles_in_band.contains(tile), false};
     if (coverage.shown && params.summaries)
       coverage = summary.against(params.streamed_summaries(batch)[tile]);
+    if (coverage.shown && params.problem.blocks) {
+      const bool holds_queries = params.shape.side == Side::kQueries;
+      const Interval columns = streamed.span(tile);
+      coverage = coverage.both(block_coverage(params.problem.blocks, held.sequence, head,
+                                              holds_queries ? held.rows : columns,
+                                              holds_queries ? columns : held.rows));
+    }
     return {static_cast<uint32_t>(Lanes::ballot(coverage.shown)),
             static_cast<uint32_t>(Lanes::ballot(coverage.shown && coverage.hidden))};
   }
 };
 
-// Without a mask, a block of one warp makes a whole row. Its lanes first judge whole words, so that
-// the time follows the tiles that are visited, and not those that could be.
+// Without a fine mask, a block of one warp makes a whole row. Its lanes first judge whole words, so
+// that the time follows the tiles that are visited, and not those that could be.
 template <class Lanes>
 JAX_ATTN_DEVICE void map_segments(const TableParams& params) {
   const DeviceTables& tables = params.work.tables;
@@ -159,8 +166,8 @@ struct MapStorage {
   MapWord found[kMaskWarps];
 };
 
-// With a mask, a block makes one word of the map. Its warps share out the reading of the mask under
-// the tiles that the band and the segments leave.
+// With a fine mask, a block makes one word of the map. Its warps share out the reading of the mask
+// under the tiles that the band and the segments leave.
 template <class Lanes>
 JAX_ATTN_DEVICE void map_mask(const TableParams& params, MapStorage& shared) {
   const BitMask& mask = params.problem.mask;
@@ -207,7 +214,7 @@ JAX_ATTN_DEVICE void order_tiles(const TableParams& params, OrderStorage& shared
   int steps = 0;
   if (own < size) {
     place = slots.place_of(batch, first_slot + own);
-    if (params.problem.mask) {
+    if (params.problem.has_fine_mask()) {
       const MapWord* const words = tables.map + (first_row + own) * tables.row_words;
       for (int i = 0; i < tables.row_words; ++i) steps += count_ones(words[i].visited);
       tables.steps[first_row + own] = steps;

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_attn._api import functions
 from jax_attn._backends import KERNEL_DTYPES, fall_back, on_gpu
 from jax_attn._spec import dropout
-from jax_attn._spec.band import as_operand, band
+from jax_attn._spec.band import as_operand, band, checked_offset, narrowed
 from jax_attn._spec.conversions import as_array, as_ids, as_int32, static_flag
+from jax_attn._spec.functions import Uncompiled
 from jax_attn._spec.keywords import defaults_of
 from jax_attn._spec.operands import Arrays, Shape, wide_dtype
 from jax_attn._spec.options import Implementation, Keywords, Options
@@ -51,7 +53,16 @@ def of_keywords(
 
     if bias is not None:
         operands["bias"] = _like_logits(bias, "bias", logits_shape)
-    if mask is not None:
+    offset, reach = checked_offset(keywords["query_offset"], batch), functions.UNBOUNDED
+    if (score_mod := keywords["score_mod"]) is not None:
+        operands, options = functions.with_score(
+            operands, options, score_mod, logits_shape, offset, wide_dtype(query)
+        )
+    if functions.is_pattern(mask):
+        operands, options, reach = functions.with_pattern(
+            operands, options, mask, logits_shape, offset
+        )
+    elif mask is not None:
         operands["mask"] = _like_logits(mask, "mask", logits_shape)
         if (dtype := operands["mask"].dtype) != jnp.bool_:
             raise TypeError(f"mask must be boolean, got {dtype}; an additive mask goes in bias")
@@ -77,7 +88,7 @@ def of_keywords(
         operands |= _scales(scale, logits_shape, key_heads)
 
     is_causal = static_flag(keywords["is_causal"], "is_causal")
-    lower, upper = band(batch, is_causal, keywords["local_window_size"], keywords["query_offset"])
+    lower, upper = narrowed(band(is_causal, keywords["local_window_size"], offset), offset, reach)
     if isinstance(lower, int) and isinstance(upper, int):
         static.update(lower=lower, upper=upper)
     else:
@@ -203,6 +214,10 @@ def for_primitives(operands: Arrays, options: Options, implementation: Implement
         reason = f"no kernel takes {dtype}"
     elif "score_scales" in operands:
         reason = "no kernel takes a scale that varies within a sequence"
+    elif uncompiled := [
+        x for x in (options.score_function, options.mask_function) if isinstance(x, Uncompiled)
+    ]:
+        reason = uncompiled[0].reason
     else:
         return options
     fall_back(reason, required=options.requires_kernel, warn=on_gpu())

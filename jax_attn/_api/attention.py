@@ -1,5 +1,6 @@
 """The public attention functions."""
 
+import dataclasses
 from typing import Literal, Unpack, overload
 
 import jax
@@ -12,11 +13,14 @@ from jax_attn._api.caches import CacheLike, is_quantised
 from jax_attn._primitives import forward, prepare, quantize
 from jax_attn._sharding import explicit
 from jax_attn._spec import reference
+from jax_attn._spec.block_mask import BlockMask
 from jax_attn._spec.conversions import static_flag
 from jax_attn._spec.debugging import expecting_infinities
 from jax_attn._spec.keywords import with_keywords
-from jax_attn._spec.operands import RESULTS, Arrays, result_type
-from jax_attn._spec.options import Implementation, Keywords, Options
+from jax_attn._spec.operands import Arrays, result_type
+from jax_attn._spec.options import Implementation, Keywords, MaskMod, Options
+
+Mask = ArrayLike | MaskMod | BlockMask | None
 
 
 @overload
@@ -25,7 +29,7 @@ def dot_product_attention(
     key: CacheLike,
     value: CacheLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask = None,
     *,
     return_residual: Literal[False] = False,
     **keywords: Unpack[Keywords],
@@ -38,7 +42,7 @@ def dot_product_attention(
     key: CacheLike,
     value: CacheLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask = None,
     *,
     return_residual: Literal[True],
     **keywords: Unpack[Keywords],
@@ -52,7 +56,7 @@ def dot_product_attention(
     key: CacheLike,
     value: CacheLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask = None,
     *,
     return_residual: bool = False,
     **keywords: Unpack[Keywords],
@@ -68,7 +72,11 @@ def dot_product_attention(
       key: (B, S, K, H), where K divides N.
       value: (B, S, K, Hv). For inference, either may be a `QuantizedArray`.
       bias: added to the logits; broadcasts to (B, N, T, S).
-      mask: boolean, true where a query attends; broadcasts to (B, N, T, S).
+      mask: boolean, true where a query attends; broadcasts to (B, N, T, S). Or a function
+        `mask(b, h, i, j)` of the batch entry, the query head and both positions, or a `BlockMask`.
+      score_mod: `score_mod(score, b, h, i, j)` replaces each logit, after the cap and the bias.
+        Like a mask function it is plain JAX on scalars, and may index arrays that it closes over.
+        Gradients reach those.
       scale: multiplies the scores; 1 / sqrt(H) by default. May be traced and differentiated.
       is_causal: query i sees key j only if `j <= query_offset + i`.
       query_seq_lengths: (B,) integers. Rows past a length are zero.
@@ -110,6 +118,32 @@ def dot_product_attention(
     return out
 
 
+@overload
+def attention_with_lse(
+    query: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
+    bias: ArrayLike | None = None,
+    mask: Mask = None,
+    *,
+    return_max_logits: Literal[False] = False,
+    **keywords: Unpack[Keywords],
+) -> tuple[Array, Array]: ...
+
+
+@overload
+def attention_with_lse(
+    query: ArrayLike,
+    key: CacheLike,
+    value: CacheLike,
+    bias: ArrayLike | None = None,
+    mask: Mask = None,
+    *,
+    return_max_logits: Literal[True],
+    **keywords: Unpack[Keywords],
+) -> tuple[Array, Array, Array]: ...
+
+
 @expecting_infinities()
 @with_keywords
 def attention_with_lse(
@@ -117,44 +151,53 @@ def attention_with_lse(
     key: CacheLike,
     value: CacheLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: Mask = None,
+    *,
+    return_max_logits: bool = False,
     **keywords: Unpack[Keywords],
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
     """`dot_product_attention` that also returns a differentiable log-sum-exp.
+
+    Args:
+      return_max_logits: also return each row's largest logit, as QK-Clip needs it. It has the type
+        of the log-sum-exp, leaves out the sink, and has its gradient stopped.
 
     Returns:
       The output, (B, T, N, Hv), and the natural log-sum-exp of each row's logits, (B, T, N), in
       float32 (float64 for such inputs). It is -inf for a row that sees no key.
     """
+    wants_maxima = static_flag(return_max_logits, "return_max_logits")
     if is_quantised(key, query) or is_quantised(value, query):
-        out, lse = cached.attend_to_contiguous(query, key, value, bias, mask, keywords, attend)
+        out, *per_row = cached.attend_to_contiguous(
+            query, key, value, bias, mask, keywords, attend, max_logits=wants_maxima
+        )
     else:
         operands, options = arguments.normalise(query, key, value, bias, mask, **keywords)
-        out, lse = attend(operands, options, keywords.get("implementation"))
+        options = dataclasses.replace(options, max_logits=wants_maxima)
+        out, *per_row = attend(operands, options, keywords.get("implementation"))
     added_axes = tuple(range(4 - max(jnp.asarray(query).ndim, 1)))
-    return out.squeeze(added_axes), lse.swapaxes(1, 2).squeeze(added_axes)
+    return out.squeeze(added_axes), *(x.swapaxes(1, 2).squeeze(added_axes) for x in per_row)
 
 
-def attend(
-    operands: Arrays, options: Options, implementation: Implementation
-) -> tuple[Array, Array]:
-    """Returns the output, (B, T, N, Hv), and the log-sum-exp, (B, N, T)."""
+def attend(operands: Arrays, options: Options, implementation: Implementation) -> tuple[Array, ...]:
+    """Returns the output, (B, T, N, Hv), the log-sum-exp, (B, N, T), and perhaps the maxima."""
+    per_row = ["lse", *["max_logits"] * options.max_logits]
     if options.quantize and not is_empty(operands):
         reason = "plain JAX was asked for" if implementation == "xla" else None
         options = quantize.unless_refused(options, reason or quantize.not_worth_it(operands))
     # The primitives' formulas keep packed sequences apart, which JAX's own derivatives would not.
     if is_empty(operands) or (implementation == "xla" and "query_offsets" not in operands):
         results = explicit.left_to_xla(
-            lambda given: dict(zip(RESULTS, reference.attention(given, options), strict=True)),
+            lambda given: reference.named(reference.attention(given, options)),
             operands,
-            {name: result_type(name, operands) for name in RESULTS},
+            {name: result_type(name, operands) for name in ("out", *per_row)},
         )
     else:
         options = arguments.for_primitives(operands, options, implementation)
         results = forward(prepare(operands), options)
     query = operands["query"]
     out = explicit.placed_like(results["out"], query, (0, 1, 2, None))
-    return out, explicit.placed_like(results["lse"], query, (0, 2, 1))
+    return out, *(explicit.placed_like(results[name], query, (0, 2, 1)) for name in per_row)
 
 
 def is_empty(operands: Arrays) -> bool:

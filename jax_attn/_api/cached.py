@@ -1,5 +1,6 @@
 """Binds attention to a paged or a quantised cache, which is for inference alone."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -18,12 +19,14 @@ from jax_attn._spec import cache
 from jax_attn._spec.operands import RESULTS, Arrays, wide_dtype
 from jax_attn._spec.options import Implementation, Options
 
-Attend = Callable[[Arrays, Options, Implementation], tuple[Array, Array]]
+Attend = Callable[[Arrays, Options, Implementation], tuple[Array, ...]]
 
 # What the kernels that read a quantised cache lack, by the argument that brings it.
 _UNSERVED = {
     "bias": "bias",
     "mask": "mask",
+    "mask_shifts": "mask",
+    "blocks": "mask",
     "query_segments": "segment_ids",
     "query_words": "dropout",
     "score_scales": "a scale that varies within a sequence",
@@ -87,7 +90,9 @@ def attend_to_contiguous(
     mask: Any,
     keywords: Mapping[str, Any],
     attend_to_plain: Attend,
-) -> tuple[Array, Array]:
+    *,
+    max_logits: bool,
+) -> tuple[Array, ...]:
     query, name = arguments.checked_query(query), "attention to a quantised cache"
     sides = {"key": Stored.of(key, "key"), "value": Stored.of(value, "value")}
     for side, stored in sides.items():
@@ -99,11 +104,13 @@ def attend_to_contiguous(
     operands["query"], implementation = query, keywords.get("implementation")
 
     unserved = [argument for operand, argument in _UNSERVED.items() if operand in operands]
-    if unserved := unserved + ["quantize"] * bool(options.quantize):
+    unserved += ["quantize"] * bool(options.quantize) + ["return_max_logits"] * max_logits
+    if unserved:
+        options = dataclasses.replace(options, max_logits=max_logits)
         if on_gpu():
             warn_once(f"jax_attn dequantises the whole cache in a call that has {unserved[0]}")
 
-        def dequantised(operands: Arrays, sides: dict[str, Stored]) -> tuple[Array, Array]:
+        def dequantised(operands: Arrays, sides: dict[str, Stored]) -> tuple[Array, ...]:
             plain = {
                 side: arguments.rank4(cache.dequantise(*stored, query.dtype), side)
                 for side, stored in sides.items()

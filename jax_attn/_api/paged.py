@@ -75,6 +75,7 @@ def paged_attention(
       draft_mask: (B, D, D) booleans, which of a sequence's new tokens see which, in the place of
         causality. All see what came before. A sequence with more than D new tokens is causal.
       cache_layout: `"heads_first"` is for pages of (P, K, page size, H).
+      score_mod: its b is the sequence, and its positions count from that one's first token.
       reproducible: a token's bits depend on its query and its keys alone: not on the batch, the
         pages, or whether it comes in a prompt, a chunk or a decoding step.
       return_lse: also return the log-sum-exp, (B, T, N), in float32.

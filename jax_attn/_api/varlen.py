@@ -5,7 +5,7 @@ from typing import Literal, Unpack, overload
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments
+from jax_attn._api import arguments, functions
 from jax_attn._api.attention import attend
 from jax_attn._spec.conversions import static_flag
 from jax_attn._spec.debugging import expecting_infinities
@@ -56,8 +56,9 @@ def varlen_attention(
     """Attention within each sequence of a pack. No maximum length needs declaring.
 
     Causality and windows are aligned bottom-right in each sequence: its queries are its last
-    tokens. Tokens before the first offset or past the last are padding, and give zeros. The other
-    options are those of `dot_product_attention`.
+    tokens. Tokens before the first offset or past the last are padding, and give zeros. For a
+    `score_mod` or a `mask`, which is a function or a `BlockMask`, b is the sequence and positions
+    count from its first key. The other options are those of `dot_product_attention`.
 
     Args:
       query: (T, N, H).
@@ -71,6 +72,8 @@ def varlen_attention(
     Returns:
       The output, (T, N, Hv), and the log-sum-exp if it was asked for.
     """
+    functions.require_pattern(keywords.get("mask"), "varlen_attention")
+    keywords["mask"] = functions.as_function(keywords.get("mask"))
     operands, options = arguments.normalise(
         arguments.of_rank(query, "query", *_AXES),
         arguments.of_rank(key, "key", *_AXES),

@@ -53,6 +53,14 @@ class Backend(abc.ABC):
         """Why no kernel runs on this machine's devices, if none does."""
         return None
 
+    def compiler_refusal(self) -> str | None:
+        """Why no kernel can be compiled for its call on this machine, if none can."""
+        return None
+
+    def start_compiling(self, call: Call) -> None:
+        """Those of the call's kernels that are made for it."""
+        return None
+
     def head_size_multiple(self, cache_format: str = "") -> int:
         """To which heads are padded."""
         return native.plan.gpu_head_size_multiples[cache_format]
@@ -76,7 +84,9 @@ class Backend(abc.ABC):
     def refusal(self, call: Call) -> str | None:
         """Every present device must have a kernel. Without any, one of the usual ones must."""
         if present := self.present_devices():
-            return next((plan.refusal for plan in self.plans(call, present) if plan.refusal), None)
+            plans = self.plans(call, present)
+            reason = next((plan.refusal for plan in plans if plan.refusal), None)
+            return reason or (self.compiler_refusal() if any(x.sources for x in plans) else None)
         plans = self.plans(call, self.usual_devices())
         return None if any(plan.kernel for plan in plans) else plans[0].refusal
 
@@ -99,6 +109,7 @@ class Backend(abc.ABC):
         types = list(call.results)
         if (floats := self.workspace_floats(call, workspace_bound)) is not None:
             types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
+        self.start_compiling(call)
         results = jax.ffi.ffi_call(
             self.target(call.operation), types, input_output_aliases=call.aliases
         )(*call.operands, **call.attributes, **self.attributes())

@@ -10,11 +10,14 @@ from jax.export import is_symbolic_dim
 
 from jax_attn._backends import workspace
 from jax_attn._backends.native import plan
-from jax_attn._spec.operands import axes, result_type
+from jax_attn._spec.operands import axes, capture_name, captures_among, derivative, result_type
 from jax_attn._spec.options import Options
+from jax_attn._spec.program import Program
 
 _REQUIRED = {"forward": plan.forward_operands, "backward": plan.backward_operands}
 OPERATIONS = tuple(_REQUIRED)
+BIT_MASKS = ("mask", "shown_blocks", "full_blocks")
+_OPCODES = {name: number for number, name in enumerate(plan.program_operations)}
 
 
 class Call(NamedTuple):
@@ -46,15 +49,50 @@ def attention_call(
 ) -> Call:
     """Of operands that have one batch axis, and the dtypes that the kernels take."""
     names = [*_REQUIRED[operation], *(name for name in plan.optional_operands if name in operands)]
+    names += captures_among(operands, "score") + captures_among(operands, "mask")
     if unknown := operands.keys() - set(names):
         raise ValueError(f"the calling convention has no place for {sorted(unknown)}")
     attributes = options.attributes()
     attributes["optional_operands"] = _presence(plan.optional_operands, operands)
     if optional_results := _presence(plan.optional_results, results):
         attributes["optional_results"] = optional_results
+    for kind, program in (("score", options.score_function), ("mask", options.mask_function)):
+        if isinstance(program, Program):
+            captures = captures_among(operands, kind)
+            wanted = [i for i, name in enumerate(captures) if derivative(name) in results]
+            own = program.with_derivatives(slope=operation == "backward", captures=wanted)
+            attributes[f"{kind}_program"] = _encoded(own)
+            attributes[f"{kind}_captures"] = np.int32(len(captures))
     if key_sharers != 1:
         attributes["key_sharers"] = np.int32(key_sharers)
     return Call(operation, [operands[name] for name in names], list(results.values()), attributes)
+
+
+def capture_gradients(operands: dict[str, Any], options: Options) -> dict[str, Any]:
+    """The types of the backward target's last results. Any other capture's gradient is zero."""
+    program = options.score_function
+    numbers = set(map(program.capture_of, program.partials)) if isinstance(program, Program) else ()
+    names = (capture_name("score", number) for number in sorted(numbers))
+    return {
+        derivative(name): jax.ShapeDtypeStruct(operands[name].shape, jnp.float32)
+        for name in names
+        if name in options.extra_gradients
+    }
+
+
+def _encoded(program: Program) -> Any:
+    """As cpp/core/program.h lays it out."""
+    slope = -1 if program.slope is None else program.slope
+    words = [
+        plan.program_version,
+        len(program.instructions),
+        len(program.partials),
+        program.result,
+        slope,
+    ]
+    for operation, operands, immediate in program.instructions:
+        words += [_OPCODES[operation], *operands, immediate, 0, 0][:4]
+    return np.array([*words, *sum(program.partials, ())], np.int32)
 
 
 def _presence(order: tuple[str, ...], present: Collection[str]) -> np.uint32:
@@ -74,8 +112,9 @@ def smallest_like(operation: str, operands: dict[str, Any], options: Options) ->
         "h": workspace.head_size_bound(head_size) if is_symbolic_dim(head_size) else head_size,
         "v": workspace.head_size_bound(value_size) if is_symbolic_dim(value_size) else value_size,
         "e": 2,
+        "j": 4,
     }
-    dtypes = {"mask": jnp.uint32, "bias": jnp.float32, "lse": jnp.float32}
+    dtypes = {"bias": jnp.float32, "lse": jnp.float32} | dict.fromkeys(BIT_MASKS, jnp.uint32)
     dtypes |= dict.fromkeys(("query_segments", "key_segments"), jnp.int32)
     small = {
         name: jax.ShapeDtypeStruct(
@@ -83,8 +122,8 @@ def smallest_like(operation: str, operands: dict[str, Any], options: Options) ->
         )
         for name, x in operands.items()
     }
-    if operation == "forward":
-        results = ("out", "lse", *["lse_remainder"] * ("bias" in operands))
-    else:
-        results = ("d_query", "d_key", "d_value")
-    return attention_call(operation, small, {x: result_type(x, small) for x in results}, options)
+    is_forward = operation == "forward"
+    names = options.forward_results(small) if is_forward else ("d_query", "d_key", "d_value")
+    results = {name: result_type(name, small) for name in names}
+    results |= {} if is_forward else capture_gradients(small, options)
+    return attention_call(operation, small, results, options)

@@ -1,36 +1,18 @@
 """Describes this machine's NVIDIA GPUs, its driver and its build to the plan."""
 
-import ctypes
 import os
 from typing import Any
 
 import numpy as np
 
-from jax_attn._backends import native
+from jax_attn._backends import compiler, native
 from jax_attn._backends.base import Backend, Device, local_devices
 from jax_attn._backends.convention import Call
+from jax_attn._backends.driver import FIRST_DRIVERS, dotted, driver_version
 
 # Compute capability and multiprocessors: H100, B200, B300, RTX PRO 6000, A100, A40, L40S.
 _USUAL_GPUS = ((90, 132), (100, 148), (103, 160), (120, 188), (80, 108), (86, 84), (89, 142))
 _ALL_ARCHITECTURES = "80 90 100 120"
-
-# The first series of drivers that runs a build of each major version of CUDA.
-FIRST_DRIVERS = {12: 525, 13: 580}
-
-
-def driver_version() -> int | None:
-    """The newest CUDA that the driver supports, as 12080 for 12.8. None without a driver."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return version.value
-
-
-def dotted(cuda_version: int) -> str:
-    return f"{cuda_version // 1000}.{cuda_version % 1000 // 10}"
 
 
 def _chosen_family() -> int:
@@ -99,6 +81,17 @@ class CudaBackend(Backend):
                     raise ValueError(reason)
                 return reason
         return None
+
+    def compiler_refusal(self) -> str | None:
+        return compiler.refusal()
+
+    def start_compiling(self, call: Call) -> None:
+        if call.is_symbolic():
+            return
+        plans = self.plans(call, self.present_devices())
+        for (capability, _), plan in zip(sorted(self.local_gpus()), plans, strict=True):
+            for source in plan.sources:
+                compiler.start(source, capability)
 
     def attributes(self) -> dict[str, Any]:
         return {"family": np.int32(chosen)} if (chosen := _chosen_family()) else {}

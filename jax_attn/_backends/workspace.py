@@ -61,11 +61,12 @@ def split_floats(
 
 def _tables(operands: dict[str, Any], held: Any, streamed: Any) -> Any:
     """Those of cpp/gpu/work_list.h, with the smallest tiles that any kernel has."""
-    has_pattern = bool(operands.keys() & {"mask", "query_segments"})
+    mask = operands.get("mask", operands.get("shown_blocks"))
+    has_pattern = mask is not None or "query_segments" in operands
     if not has_pattern and "query_offsets" not in operands:
         return 0
     slots, tiles = ceil_div(held, 32) + 1 + packed_sequences(operands), ceil_div(streamed, 16)
-    planes = operands["mask"].shape[1] if "mask" in operands else 1
+    planes = 1 if mask is None else mask.shape[1]
     per_slot = 3 + 2 * ceil_div(tiles, 32) * has_pattern
     return operands["query"].shape[0] * (planes * slots * per_slot + 4 * (slots + 2 * tiles))
 

@@ -17,11 +17,11 @@ from jax_attn._sharding import explicit
 from jax_attn._spec import debugging
 from jax_attn._spec.operands import (
     CENTRING,
-    DIFFERENTIABLE,
-    EXTRA_GRADIENTS,
-    REMAINDER,
+    RESULTS,
     Arrays,
+    costs_extra_work,
     derivative,
+    differentiable_among,
     is_per_score,
     primal,
     sum_to,
@@ -47,7 +47,9 @@ def _forward_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, names: Names, options: Options
 ) -> tuple[list[Array], list[Array]]:
     inputs = by_name(names, primals)
-    results = residuals = _named_forward(inputs, options)
+    results = _named_forward(inputs, options)
+    residuals = {name: x for name, x in results.items() if name != "max_logits"}
+    options = dataclasses.replace(options, max_logits=False)
     if options.quantize:
         # The backward kernel's weights are exp(logit - lse). With an FP8 lse they would be off by
         # the exponential of its error, which grows with the logits.
@@ -59,11 +61,14 @@ def _forward_jvp(
     directions = {
         derivative(name): x
         for name, x in nonzero(names, tangents).items()
-        if name in DIFFERENTIABLE
+        if name in differentiable_among(names)
     }
     changes: list[Any] = list(tangent(inputs | residuals | directions, options).values())
-    if REMAINDER in results:
-        changes.append(ad.Zero(jax.typeof(results[REMAINDER]).to_tangent_aval()))
+    changes += [
+        ad.Zero(jax.typeof(x).to_tangent_aval())
+        for name, x in results.items()
+        if name not in RESULTS
+    ]
     return list(results.values()), changes
 
 
@@ -105,7 +110,11 @@ def _transpose(
     for name in filter(is_per_score, asked):  # its tangent may be mapped where it is not
         shape = jnp.broadcast_shapes(point[primal(name)].shape, asked[name].shape)
         point[primal(name)] = jnp.broadcast_to(point[primal(name)], shape)
-    extra = tuple(name for name in EXTRA_GRADIENTS if derivative(name) in asked)
+    extra = tuple(
+        name
+        for name in differentiable_among(point)
+        if costs_extra_work(name) and derivative(name) in asked
+    )
     results = adjoint(point | given, dataclasses.replace(options, extra_gradients=extra))
     return [
         explicit.placed_like(

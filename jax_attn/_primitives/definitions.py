@@ -7,13 +7,12 @@ from collections.abc import Callable, Collection
 import jax
 
 from jax_attn._backends import BACKENDS, Backend, convention, fall_back, on_gpu
-from jax_attn._primitives import batching, formulas, kernel_call, lowering, quantize
+from jax_attn._primitives import batching, formulas, functions, kernel_call, lowering, quantize
 from jax_attn._primitives.operation import Names, Operation
 from jax_attn._sharding.heads import BY_HEADS
 from jax_attn._sharding.scheme import Types
 from jax_attn._spec.operands import (
     CENTRING,
-    REMAINDER,
     RESULTS,
     derivative,
     has_whole_batch,
@@ -24,8 +23,8 @@ from jax_attn._spec.operands import (
 from jax_attn._spec.options import Options
 
 
-def _forward_results(names: Collection[str], _: Options) -> Names:
-    return (*RESULTS, REMAINDER) if "bias" in names else RESULTS
+def _forward_results(names: Collection[str], options: Options) -> Names:
+    return options.forward_results(names)
 
 
 def _gradients(names: Collection[str], options: Options) -> Names:
@@ -60,8 +59,15 @@ def _choose_kernel(
     operation: str, platform: str | None, avals: Types, options: Options
 ) -> lowering.Choice:
     def call_with(options: Options) -> convention.Call:
-        return convention.smallest_like(operation, avals, options)
+        return convention.smallest_like(operation, *functions.types_for_kernel(avals, options))
 
+    if platform and not options.in_plain_jax and functions.may_expand(avals, options):
+        # Bits still skip tiles where no kernel takes the function.
+        unquantised = dataclasses.replace(options, quantize=None)
+        expands = functions.expands_for_decoding(avals) or bool(
+            BACKENDS[platform].refusal(call_with(unquantised))
+        )
+        options = dataclasses.replace(options, expands_mask=expands)
     backend = choose_backend(platform, call_with, dataclasses.replace(options, quantize=None))
     if options.quantize:
         reason = backend.refusal(call_with(options)) if backend else "the call takes plain JAX"

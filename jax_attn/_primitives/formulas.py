@@ -14,12 +14,11 @@ from jax import Array
 from jax_attn._primitives import isolation
 from jax_attn._spec import centring, reference
 from jax_attn._spec.operands import (
-    DIFFERENTIABLE,
-    EXTRA_GRADIENTS,
     REMAINDER,
-    RESULTS,
     Arrays,
+    costs_extra_work,
     derivative,
+    differentiable_among,
     inputs_among,
     result_type,
     wide_dtype,
@@ -29,8 +28,8 @@ from jax_attn._spec.options import Options
 
 def differentiated(names: Collection[str], options: Options) -> list[str]:
     """The operands whose gradients the backward primitive gives."""
-    unasked = set(EXTRA_GRADIENTS) - set(options.extra_gradients)
-    return [name for name in DIFFERENTIABLE if name in names and name not in unasked]
+    asked = options.extra_gradients
+    return [x for x in differentiable_among(names) if x in asked or not costs_extra_work(x)]
 
 
 @isolation.between_sequences
@@ -44,7 +43,7 @@ def forward(operands: Arrays, options: Options) -> Arrays:
 def tangent(operands: Arrays, options: Options) -> Arrays:
     given = _widened(operands) if options.is_part else operands
     point, direction = {}, {}
-    for name in DIFFERENTIABLE:
+    for name in differentiable_among(given):
         if derivative(name) in given:
             point[name], direction[name] = jnp.broadcast_arrays(
                 given[name], given[derivative(name)]
@@ -77,12 +76,16 @@ def backward(operands: Arrays, options: Options) -> Arrays:
 
 def _widened(operands: Arrays) -> Arrays:
     """A part's results are differences of nearly equal numbers, which must not be rounded first."""
-    floats = {name: x for name, x in operands.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    floats = {
+        name: x
+        for name, x in operands.items()
+        if jnp.issubdtype(x.dtype, jnp.floating) and "capture" not in name
+    }
     return operands | {name: x.astype(wide_dtype(x)) for name, x in floats.items()}
 
 
 def _results(operands: Arrays, options: Options) -> Arrays:
-    return dict(zip(RESULTS, reference.chunked_attention(operands, options), strict=True))
+    return reference.named(reference.chunked_attention(operands, options))
 
 
 def _as_function(operands: Arrays, options: Options) -> Callable[[Arrays], tuple[Arrays, Array]]:

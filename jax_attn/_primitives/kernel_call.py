@@ -9,10 +9,18 @@ import numpy as np
 from jax import Array
 
 from jax_attn._backends import KERNEL_DTYPES, Backend, convention, workspace
-from jax_attn._primitives import quantize, ranges
+from jax_attn._primitives import functions, quantize, ranges
 from jax_attn._primitives.folding import Folding
 from jax_attn._spec import centring, debugging, visibility
-from jax_attn._spec.operands import Arrays, ceil_div, packed_sequences, primal, result_type
+from jax_attn._spec.operands import (
+    Arrays,
+    captures_among,
+    ceil_div,
+    derivative,
+    packed_sequences,
+    primal,
+    result_type,
+)
 from jax_attn._spec.options import Options
 
 _WITH_HEAD_SIZE = ("query", "key", "value", "out", "centres")  # and their derivatives
@@ -21,6 +29,8 @@ _WORD_BITS = 32
 _BIAS_TILE = 64
 _MIN_TERMS_OF_A_PART = 16
 _QUERIES_OF_A_CENTRE = 256  # without a pattern; see cpp/core/key_sample.h
+_PATTERNED_QUERIES_OF_A_CENTRE = 64
+_FAR_LOGIT = 64  # from which on a row's log-sum-exp needs its remainder
 
 
 def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
@@ -34,13 +44,12 @@ def forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
 
 def _forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     call = _Call(backend, operands, options)
-    names = ("out", "lse", *(["lse_remainder"] if "bias" in operands else []))
-    return call.unfold(call.run("forward", call.types_of(*names)))
+    return call.unfold(call.run("forward", call.types_of(*options.forward_results(operands))))
 
 
 def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     call = _Call(backend, debugging.from_bits(operands), options)
-    operands = call.operands
+    operands, options = call.operands, call.options
     wanted = call.types_of("d_query", "d_key", "d_value")
     if "sinks" in options.extra_gradients:
         wanted["delta"] = jax.ShapeDtypeStruct(operands["lse"].shape, jnp.float32)
@@ -50,8 +59,17 @@ def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
         operands["gains"] = ranges.gains(operands, options, call.key_sharers)
     if "scales" in operands:
         operands["query_gradient_scales"] = ranges.query_gradient_scales(operands["scales"])
+    if options.score_function is not None:
+        magnitudes = jnp.abs(operands["lse"])
+        operands["has_far_rows"] = jnp.any((magnitudes > _FAR_LOGIT) & (magnitudes < jnp.inf))
     arrays = _centring_arrays(operands, options)
-    results = call.run("backward", wanted | arrays)
+    results = call.run(
+        "backward", wanted | arrays | convention.capture_gradients(operands, options)
+    )
+    for name in captures_among(operands, "score"):
+        if name in options.extra_gradients:
+            gradient = results.get(derivative(name), jnp.zeros_like(operands[name]))
+            results[derivative(name)] = gradient.astype(operands[name].dtype)
 
     sums = {name: results.pop(name) for name in arrays}
     if options.is_part:
@@ -73,7 +91,7 @@ def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
 class _Call:
     def __init__(self, backend: Backend, operands: Arrays, options: Options) -> None:
         self._backend = backend
-        self._options = options
+        operands, self.options = functions.for_kernel(operands, options)
         self._folding = Folding(operands)
         self.key_sharers = self._folding.key_sharers
         self.operands = {name: self._folding.fold(name, x) for name, x in operands.items()}
@@ -87,7 +105,7 @@ class _Call:
         return {name: self._folding.unfold(name, x) for name, x in results.items()}
 
     def run(self, operation: str, wanted: dict[str, Any]) -> Arrays:
-        backend, options = self._backend, self._options
+        backend, options = self._backend, self.options
         given = {
             name: _for_kernel(name, x, self._padding(name, x)) for name, x in self.operands.items()
         }
@@ -109,7 +127,7 @@ class _Call:
 
 
 def _for_kernel(name: str, array: Array, head_padding: int) -> Array:
-    if name == "mask":
+    if name in convention.BIT_MASKS:
         return _as_bits(array)
     if name == "bias" and array.dtype not in KERNEL_DTYPES:
         return array.astype(jnp.float32)
@@ -166,9 +184,13 @@ def _centring_arrays(operands: Arrays, options: Options) -> dict[str, Any]:
     batch, queries, _, head_size = query.shape
     key_heads = operands["key"].shape[2]
     count = queries
-    if not operands.keys() & {"mask", "query_segments", "bias"}:
+    hiding = operands.keys() & {"mask", "query_segments", "bias", "score_origins", "mask_origins"}
+    block_queries, block_keys = options.block_shape or (1, 1)
+    if not hiding:
         tiles = queries // _QUERIES_OF_A_CENTRE + 2 + packed_sequences(operands)
         count = jax.core.min_dim(tiles, queries)
+    elif hiding == {"mask"} and block_queries >= _PATTERNED_QUERIES_OF_A_CENTRE and block_keys > 1:
+        count = jax.core.min_dim(2 * (queries // _PATTERNED_QUERIES_OF_A_CENTRE + 2), queries)
     types = {
         "row_sums": jax.ShapeDtypeStruct(rows, jnp.float32),
         "centres": jax.ShapeDtypeStruct((batch, count, key_heads, head_size), query.dtype),

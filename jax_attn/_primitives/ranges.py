@@ -12,6 +12,7 @@ from jax_attn._spec.options import Options
 
 _TOP_EXPONENT = 15  # float16 ends just below 2^16
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of float32
+_STEEPEST_SLOPE = 256  # of a score function, for which there is room
 _SMALLEST_SCALE, _IN_PLACE_OF_SMALLER_SCALES = 2.0**-12, 2.0**-6
 
 
@@ -38,6 +39,8 @@ def gains(operands: Arrays, options: Options, key_sharers: int) -> Array:
     bound = 2 * channels * value * largest("d_out", "query")
     if "d_lse" in operands:
         bound += largest("d_lse", "query", axes=(1,))
+    if options.score_function is not None and options.is_nonlinear:
+        bound *= _STEEPEST_SLOPE
     exponent = jnp.clip(_TOP_EXPONENT - jnp.frexp(bound)[1], -64, 64)
     return ((exponent + _EXPONENT_BIAS) << _FRACTION_BITS).view(jnp.float32)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.export import is_symbolic_dim
 
 from jax_attn._backends import Backend, convention, workspace
-from jax_attn._primitives import batching, lowering
+from jax_attn._primitives import batching, functions, lowering
 from jax_attn._primitives.definitions import choose_backend
 from jax_attn._primitives.folding import Folding
 from jax_attn._primitives.operation import Operation
@@ -30,7 +30,7 @@ _OF_SEQUENCES = {
 def result_type(name: str, operands: Types, _: Any = None) -> jax.ShapeDtypeStruct:
     query = operands["query"]
     *batch, tokens, heads, _ = query.shape
-    if name == "lse":
+    if name != "out":
         return jax.ShapeDtypeStruct((*batch, heads, tokens), wide_dtype(query))
     channels = cache.channels_of(operands["value_pools"])
     return jax.ShapeDtypeStruct((*batch, tokens, heads, channels), query.dtype)
@@ -51,7 +51,7 @@ def _call_of(operands: Arrays, options: Options, key_sharers: int = 1) -> conven
             given[name.removesuffix("_pools")] = stored
         else:
             given[name] = x
-    results = {name: result_type(name, operands) for name in RESULTS}
+    results = {name: result_type(name, operands) for name in options.forward_results(operands)}
     call = convention.attention_call("forward", given, results, options, key_sharers)
     return call._replace(
         attributes=call.attributes | ({"heads_first": True} if heads_first else {})
@@ -76,6 +76,7 @@ def _with_padded_heads(backend: Backend, operands: Arrays) -> Arrays:
 
 
 def _call_kernel(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    operands, options = functions.for_kernel(operands, options)
     folding = Folding(operands)
     given = _with_padded_heads(
         backend, {name: folding.fold(name, x) for name, x in operands.items()}
@@ -84,16 +85,19 @@ def _call_kernel(backend: Backend, operands: Arrays, options: Options) -> Arrays
     sequences, pages = given["page_tables"].shape[1:] if "page_tables" in given else (1, 1)
     sizes = pages * cache.page_size_of(pools), pools.shape[-3], cache.channels_of(pools), sequences
     bound = functools.partial(workspace.split_floats, given["query"].shape, *sizes)
-    out, lse = backend.bind(_call_of(given, options, folding.key_sharers), bound)
+    out, lse, *_ = backend.bind(_call_of(given, options, folding.key_sharers), bound)
     out = out[..., : cache.channels_of(operands["value_pools"])]
     return {"out": folding.unfold("out", out), "lse": folding.unfold("lse", lse)}
 
 
 def _smallest_like(operands: Types, options: Options) -> convention.Call:
     """As `convention.smallest_like`. The size of a page matters too."""
+    operands, options = functions.types_for_kernel(operands, options)
     has_pages = "page_tables" in operands
 
     def size(letter: str, given: Any) -> int:
+        if letter == "j":
+            return given
         if letter in "hvx":
             return workspace.head_size_bound(given) if is_symbolic_dim(given) else given
         if letter in "nk":

@@ -1,19 +1,20 @@
 """Attention over a sequence that is sharded between devices, after Liu, Zaharia and Abbeel."""
 
 from collections.abc import Hashable
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jax_attn._api import arguments
+from jax_attn._api import arguments, functions
 from jax_attn._api.attention import attend
 from jax_attn._api.merge import merge_wide
 from jax_attn._primitives import prepare
 from jax_attn._ring import passes
 from jax_attn._ring.layout import Ring, zigzag_order
-from jax_attn._spec import dropout
+from jax_attn._spec import band, dropout
+from jax_attn._spec.block_mask import BlockMask
 from jax_attn._spec.debugging import expecting_infinities
 from jax_attn._spec.keywords import with_keywords
 from jax_attn._spec.operands import Arrays, axis_of
@@ -38,8 +39,8 @@ def ring_attention(
     """This device's shard of `dot_product_attention` over the whole sequence.
 
     Call it inside `jax.shard_map`. Keys and values go around the devices, each of which needs
-    memory in proportion to its shard. Causality, windows, lengths, the offset and dropout refer to
-    positions in the whole sequence, and are the same on all devices.
+    memory in proportion to its shard. Causality, windows, lengths, the offset, dropout and
+    functions refer to positions in the whole sequence, and are the same on all devices.
 
     Args:
       query: this device's (B, T, N, H).
@@ -54,6 +55,9 @@ def ring_attention(
       The output for this device's queries, (B, T, N, Hv).
     """
     ring = Ring.of(axis_name, layout)
+    functions.require_pattern(mask := keywords.get("mask"), "ring_attention")
+    if isinstance(mask, BlockMask):
+        keywords["mask"] = _as_function(mask, query, key, ring, keywords.get("query_offset", 0))
     operands, options = arguments.normalise(
         query,
         key,
@@ -73,10 +77,18 @@ def ring_attention(
 
     implementation = keywords.get("implementation")
     if 0 in (queries, heads, *operands["value"].shape):
-        out, _ = attend(operands, options, implementation)
+        out, *_ = attend(operands, options, implementation)
     else:
         out = _around(operands, ring, arguments.for_primitives(operands, options, implementation))
     return out.squeeze(tuple(range(4 - max(jnp.asarray(query).ndim, 1))))
+
+
+def _as_function(mask: BlockMask, query: Any, key: Any, ring: Ring, query_offset: Any) -> Any:
+    """It is of the whole sequence, and each step finds its own blocks."""
+    batch, queries, heads, _ = arguments.checked_query(query).shape
+    keys = arguments.rank4(key, "key").shape[1]
+    functions.check_shape(mask, (batch, heads, ring.devices * queries, ring.devices * keys))
+    return functions.as_function(mask, band.checked_offset(query_offset, batch))
 
 
 def _check(operands: Arrays, ring: Ring) -> None:

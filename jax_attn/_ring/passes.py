@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 
 from jax_attn._api.merge import merge_wide
 from jax_attn._primitives import RESIDUAL_NAME, backward, forward, prepare
@@ -22,10 +23,12 @@ from jax_attn._spec import band, centring
 from jax_attn._spec.conversions import INT32_MAX
 from jax_attn._spec.operands import (
     CENTRING,
-    DIFFERENTIABLE,
+    REMAINDER,
     Arrays,
     axis_of,
+    costs_extra_work,
     derivative,
+    differentiable_among,
     sum_to,
     wide_dtype,
 )
@@ -40,10 +43,10 @@ _CHUNKS, _TOKENS = 1, 2
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
 def attend(operands: Arrays, place: Array, ring: Ring, options: Options) -> OutAndLse:
-    return _forward(operands, place, ring, options)[0]
+    return _trip(operands, place, ring, options)
 
 
-def _forward(operands: Arrays, place: Array, ring: Ring, options: Options) -> tuple[OutAndLse, Any]:
+def _trip(operands: Arrays, place: Array, ring: Ring, options: Options) -> OutAndLse:
     def visit(so_far: OutAndLse | None, visitors: Arrays, distance: Any) -> OutAndLse:
         parts = [] if so_far is None else [so_far]
         for _, call in _calls(operands | visitors, ring, options, place, distance):
@@ -53,19 +56,35 @@ def _forward(operands: Arrays, place: Array, ring: Ring, options: Options) -> tu
 
     out, lse = _go_around(visit, operands, ring, _distances(operands, ring, options))
     out = out.astype(operands["query"].dtype)
-    results = (
-        checkpoint_name(out, RESIDUAL_NAME),
-        checkpoint_name(lse, RESIDUAL_NAME),
+    return checkpoint_name(out, RESIDUAL_NAME), checkpoint_name(lse, RESIDUAL_NAME)
+
+
+def _forward(primals: Any, place: Any, ring: Ring, options: Options) -> tuple[OutAndLse, Any]:
+    """The names of what is differentiated are saved as the keys of a dict."""
+    operands = {name: x.value for name, x in primals.items()}
+    names = differentiable_among(operands)
+    trained = [name for name in names if primals[name].perturbed or not costs_extra_work(name)]
+    results = _trip(operands, place.value, ring, options)
+    return results, (operands, place.value, results, dict.fromkeys(trained))
+
+
+def _backward(ring: Ring, options: Options, saved: Any, cotangents: Any) -> tuple[Any, None]:
+    operands, place, (out, lse), trained = saved
+    d_out, d_lse = (
+        jnp.zeros_like(x) if isinstance(d, SymbolicZero) else d
+        for x, d in zip((out, lse), cotangents, strict=True)
     )
-    return results, (operands, place, results)
-
-
-def _backward(ring: Ring, options: Options, saved: Any, cotangents: OutAndLse) -> tuple[Any, None]:
-    operands, place, (out, lse) = saved
-    rows = {"out": out, "lse": lse.swapaxes(-1, -2)}
-    rows |= {"d_out": cotangents[0], "d_lse": cotangents[1].swapaxes(-1, -2)}
-    trained = [name for name in DIFFERENTIABLE if name in operands]
-    of_part = dataclasses.replace(options, is_part=True)
+    rows = {
+        "out": out,
+        "lse": lse.swapaxes(-1, -2),
+        "d_out": d_out,
+        "d_lse": d_lse.swapaxes(-1, -2),
+    }
+    if options.score_function is not None:
+        rows[REMAINDER] = jnp.zeros_like(rows["lse"])  # which merging has rounded off
+    of_part = dataclasses.replace(
+        options, is_part=True, extra_gradients=tuple(filter(costs_extra_work, trained))
+    )
 
     def visit(so_far: Sums | None, visitors: Arrays, distance: Any) -> Sums:
         sums, terms_so_far = so_far or ({}, {})
@@ -94,7 +113,7 @@ def _backward(ring: Ring, options: Options, saved: Any, cotangents: OutAndLse) -
     return dict.fromkeys(operands) | gradients, None
 
 
-attend.defvjp(_forward, _backward)
+attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def _go_around(
@@ -147,6 +166,10 @@ def _in_chunk_coordinates(
         for name, starts in (("query_lengths", query_starts), ("key_lengths", key_starts))
         if name in operands
     }
+    if "head_indices" in operands:
+        shifts = operands.keys() & {"score_shifts", "mask_shifts"}
+        moved |= {name: operands[name] + query_starts for name in sorted(shifts)}
+        moved["key_shifts"] = key_starts
     edges = jnp.unstack(operands["bands"], axis=-1) if "bands" in operands else None
     if edges or (options.lower, options.upper) != (-INT32_MAX, INT32_MAX):
         lower, upper = edges or (options.lower, options.upper)

@@ -15,14 +15,11 @@ from jax_attn._spec.operands import wide_dtype
 Edge = int | Array
 
 
-def band(
-    batch: int, is_causal: bool, local_window_size: Any, query_offset: Any
-) -> tuple[Edge, Edge]:
+def band(is_causal: bool, local_window_size: Any, offset: Edge) -> tuple[Edge, Edge]:
     """Returns (lower, upper): query i sees key j when `i + lower <= j <= i + upper`.
 
     An edge is an int where it is known while tracing, and otherwise an int32 array of () or (B,).
     """
-    offset = _offset(query_offset, batch)
     lower: Edge = -INT32_MAX
     upper: Edge = INT32_MAX
     if local_window_size is not None:
@@ -36,13 +33,31 @@ def band(
     return lower, upper
 
 
+def narrowed(
+    edges: tuple[Edge, Edge], offset: Edge, reach: tuple[int | None, int | None]
+) -> tuple[Edge, Edge]:
+    """To the keys from `reach[0]` to `reach[1]` past a query's position, where those are given."""
+
+    def tighter(edge: Edge, bound: int | None, of_ints: Any, of_arrays: Any) -> Edge:
+        if bound is None:
+            return edge
+        other = add(offset, bound)
+        return (of_ints if isinstance(edge, int) and isinstance(other, int) else of_arrays)(
+            edge, other
+        )
+
+    return tighter(edges[0], reach[0], max, jnp.maximum), tighter(
+        edges[1], reach[1], min, jnp.minimum
+    )
+
+
 def as_operand(lower: Array, upper: Array) -> Array:
     """Stacks the edges. They may differ in shape and in sharding, which `jnp.stack` refuses."""
     is_lower = jnp.arange(2).reshape(*(1,) * lower.ndim, 2) == 0
     return jnp.where(is_lower, lower[..., None], upper[..., None])
 
 
-def _offset(query_offset: Any, batch: int) -> Edge:
+def checked_offset(query_offset: Any, batch: int) -> Edge:
     if isinstance(query_offset, numbers.Integral):
         return int(query_offset)
     offset = as_int32(query_offset, "query_offset")

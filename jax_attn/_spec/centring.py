@@ -62,7 +62,14 @@ def in_plain_jax(out: Array, share: Array, operands: Arrays, options: Options) -
 
     d_share = per_row(operands["d_out"] * (out - operands["out"])) + operands.get("d_lse", 0)
     terms = {"centres": centres, "row_sums": share * d_share, "slopes": share}
-    if options.is_nonlinear:
+    if options.is_nonlinear and options.score_function is not None:
+        # The mean of the slopes is how fast the log-sum-exp follows a shift of all scores.
+        def lse_after(shift: Array) -> Array:
+            return reference.chunked_attention(inputs_among(operands) | {"bias": shift}, options)[1]
+
+        one = jnp.ones([1] * operands["query"].ndim, share.dtype)
+        terms["slopes"] *= jax.jvp(lse_after, (0 * one,), (one,))[1]
+    elif options.is_nonlinear:
         logits = per_row(operands["query"] * centres) * _scale(operands, options, axes=2)
         terms["slopes"] *= jax.grad(lambda x: reference.nonlinearity(x, options).sum())(logits)
     return jax.lax.stop_gradient(terms)

@@ -31,5 +31,5 @@ def check(results: Arrays, primitive: str) -> None:
     for name, x in results.items():
         if jax.config.jax_debug_nans and jnp.isnan(x).any():
             raise FloatingPointError(f"invalid value (nan) encountered in {name} of {primitive}")
-        if jax.config.jax_debug_infs and name != "lse" and jnp.isinf(x).any():
+        if jax.config.jax_debug_infs and name not in ("lse", "max_logits") and jnp.isinf(x).any():
             raise FloatingPointError(f"invalid value (inf) encountered in {name} of {primitive}")

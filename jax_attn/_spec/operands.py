@@ -1,7 +1,7 @@
 """The table of operands and results, from which every rule for transforming them is derived."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -20,6 +20,9 @@ Shape = tuple[Any, ...]  # of integers or symbolic sizes
 #
 # A cache has pools (see cache.as_pools) of g pages, whose slots are a or c, with x scales a row.
 # Each entry of the batch has b sequences in it, with p pages and d drafted tokens.
+#
+# A user's functions (functions.py) have captures, which are numbered and flat (w), and a mask may
+# have y by z blocks. Kernels get the j numbers of each sequence's origin.
 #
 # "d_<name>" is a tangent or cotangent, and has the axes of <name>.
 _AXES = {
@@ -47,19 +50,30 @@ _AXES = {
     "page_tables": "bp",
     "cache_lengths": "b",
     "draft_masks": "bdd",
+    "batch_indices": "",
+    "head_indices": "n",
+    "score_shifts": "",
+    "mask_shifts": "",
+    "key_shifts": "",
+    "score_capture": "W",
+    "mask_capture": "W",
+    "score_origins": "Tj",
+    "mask_origins": "Tj",
+    "blocks": "NYZ",
+    "shown_blocks": "NYZ",
+    "full_blocks": "NYZ",
     "new": "tkh",
     "out": "tnv",
     "lse": "nt",
     "lse_remainder": "nt",
+    "max_logits": "nt",
     "centres": "tnh",
     "row_sums": "nt",
     "slopes": "nt",
 }
-DIFFERENTIABLE = ("query", "key", "value", "scales", "score_scales", "sinks", "bias")
-# Their gradients cost extra work, and are computed only where they are asked for.
-EXTRA_GRADIENTS = ("sinks", "bias")
+_DIFFERENTIABLE = ("query", "key", "value", "scales", "score_scales", "sinks", "bias")
 RESULTS = ("out", "lse")
-# What float32 rounded off the log-sum-exp, which a huge bias makes matter to the backward kernel.
+# What float32 rounded off the log-sum-exp, which huge logits make matter to the backward kernel.
 REMAINDER = "lse_remainder"
 # What the backward pass over a part of the keys adds to its gradients; see _spec/centring.py.
 CENTRING = ("centres", "row_sums", "slopes")
@@ -73,9 +87,32 @@ def primal(name: str) -> str:
     return name.removeprefix("d_")
 
 
+def capture_name(kind: str, number: int) -> str:
+    return f"{kind}_capture{number}"
+
+
+def captures_among(names: Collection[str], kind: str) -> list[str]:
+    """In the order of their numbers."""
+    count = sum(name.startswith(f"{kind}_capture") for name in names)
+    return [capture_name(kind, number) for number in range(count)]
+
+
+def differentiable_among(names: Collection[str]) -> list[str]:
+    return [name for name in _DIFFERENTIABLE if name in names] + captures_among(names, "score")
+
+
+def costs_extra_work(name: str) -> bool:
+    """Such a gradient is computed only where it is asked for."""
+    return _row(name) in ("sinks", "bias", "score_capture")
+
+
+def _row(name: str) -> str:
+    return primal(name).rstrip("0123456789")
+
+
 def axes(name: str) -> str:
     """Those that follow the batch axes."""
-    return _AXES[primal(name)]
+    return _AXES[_row(name)]
 
 
 def axis_of(name: str, letters: str) -> int | None:
@@ -122,8 +159,8 @@ def has_whole_batch(name: str) -> bool:
 
 def inputs_among(operands: dict[str, Any]) -> dict[str, Any]:
     """What the forward primitive was given, out of a later primitive's operands."""
-    inputs = _AXES.keys() - {*RESULTS, REMAINDER}
-    return {name: x for name, x in operands.items() if name in inputs}
+    results = (*RESULTS, REMAINDER)
+    return {name: x for name, x in operands.items() if name == primal(name) and name not in results}
 
 
 def wide_dtype(array: Any) -> Any:

@@ -7,20 +7,27 @@ array, it becomes an operand (operands.py). `dot_product_attention` documents th
 
 import dataclasses
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.lax import Precision, PrecisionLike
 from jax.typing import ArrayLike
 
 from jax_attn._spec import dropout, precision
+from jax_attn._spec.block_mask import BlockMask
 from jax_attn._spec.conversions import INT32_MAX, static_flag
+from jax_attn._spec.functions import Function
+from jax_attn._spec.operands import REMAINDER, RESULTS
+from jax_attn._spec.program import Program
 
 Implementation = Literal["fused", "cudnn", "xla"] | None
 CacheLayout = Literal["tokens_first", "heads_first"]
+ScoreMod = Callable[[Array, Array, Array, Array, Array], ArrayLike]
+MaskMod = Callable[[Array, Array, Array, Array], ArrayLike]
 OneOrPair = ArrayLike | tuple[ArrayLike, ArrayLike] | None
 
 _IMPLEMENTATIONS = (None, "fused", "cudnn", "xla")
@@ -36,6 +43,7 @@ class _Everywhere(TypedDict, total=False):
     sinks: Annotated[ArrayLike | None, None]
     precision: Annotated[PrecisionLike, None]
     reproducible: Annotated[bool, False]
+    score_mod: Annotated[ScoreMod | None, None]
 
 
 class _WithoutPages(_Everywhere, total=False):
@@ -62,6 +70,14 @@ class _PaddedBatch(_QueryLengths, total=False):
     segment_ids: Annotated[OneOrPair, None]
 
 
+class _Pattern(TypedDict, total=False):
+    mask: Annotated[MaskMod | BlockMask | None, None]
+
+
+class _Offset(TypedDict, total=False):
+    query_offset: Annotated[ArrayLike, 0]
+
+
 class RaggedKeywords(_Everywhere, total=False):
     is_causal: Annotated[bool, True]
     draft_mask: Annotated[ArrayLike | None, None]
@@ -72,20 +88,20 @@ class PagedKeywords(RaggedKeywords, _QueryLengths):
     pass
 
 
-class VarlenKeywords(_WithoutPages, _Dropout, _Quantize):
+class VarlenKeywords(_WithoutPages, _Dropout, _Quantize, _Pattern):
     pass
 
 
-class LayerKeywords(_WithoutPages, _PaddedBatch, _Quantize):
+class LayerKeywords(_WithoutPages, _PaddedBatch, _Quantize, _Pattern):
     pass
 
 
-class RingKeywords(_WithoutPages, _PaddedBatch, _Dropout, total=False):
-    query_offset: Annotated[ArrayLike, 0]
+class RingKeywords(_WithoutPages, _PaddedBatch, _Dropout, _Offset, _Pattern):
+    pass
 
 
-class Keywords(RingKeywords, _Quantize):
-    """All but those of pages."""
+class Keywords(_WithoutPages, _PaddedBatch, _Dropout, _Offset, _Quantize):
+    """All but those of pages, and the mask, which is an argument of its own beside these."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +120,12 @@ class Options:
     reproducible: bool = False
     quantize: str | None = None  # of the forward primitive only
     rounding: str = "rtne"  # of the forward primitive, in bfloat16 only
+    score_function: Function | None = None  # which includes the soft cap and the bias
+    mask_function: Function | None = None
+    block_shape: tuple[int, int] | None = None  # of the operands that have blocks
+    max_logits: bool = False  # of the forward primitive only
     requires_kernel: bool = False
+    expands_mask: bool = False  # a kernel gets the mask function's results, and not the function
     in_plain_jax: bool = False  # on every platform
     # Of the derivatives: the keys are only some of those that gave `out` and `lse`.
     is_part: bool = False
@@ -129,7 +150,13 @@ class Options:
     @property
     def is_nonlinear(self) -> bool:
         """Whether something with a slope of its own acts on the scaled scores."""
-        return self.soft_cap is not None
+        function = self.score_function
+        is_additive = function is None or (isinstance(function, Program) and function.slope is None)
+        return self.soft_cap is not None or not is_additive
+
+    def forward_results(self, operands: Collection[str]) -> tuple[str, ...]:
+        may_be_far = "bias" in operands or self.score_function is not None
+        return (*RESULTS, *[REMAINDER] * may_be_far, *["max_logits"] * self.max_logits)
 
     def attributes(self) -> dict[str, Any]:
         """Those that say nothing are left out, so that the program also runs on older releases."""
@@ -140,6 +167,8 @@ class Options:
             "full_precision": self.precision is Precision.HIGHEST,
             "fp8": self.quantize == "fp8",
             "rounding": np.int32(_ROUNDINGS.index(self.rounding)),
+            "block_queries": self.block_shape and np.int32(self.block_shape[0]),
+            "block_keys": self.block_shape and np.int32(self.block_shape[1]),
         }
         attributes: dict[str, Any] = {
             "scale": np.float32(self.scale),

@@ -7,9 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_attn._spec import dropout
+from jax_attn._spec import dropout, functions
 from jax_attn._spec.chunk_loop import chunk_loop
-from jax_attn._spec.operands import Arrays, axis_of, batch_shape, over_outer_batch_axes, wide_dtype
+from jax_attn._spec.operands import (
+    RESULTS,
+    Arrays,
+    axis_of,
+    batch_shape,
+    over_outer_batch_axes,
+    wide_dtype,
+)
 from jax_attn._spec.options import Options
 from jax_attn._spec.visibility import live, positions, visible, zero_padding
 
@@ -19,13 +26,14 @@ _SMALLEST_CHUNK = 64
 
 
 @over_outer_batch_axes("query")
-def attention(operands: Arrays, options: Options, rows: Array | None = None) -> tuple[Array, Array]:
-    """Returns the output, (..., T, N, Hv), and the log-sum-exp, (..., N, T).
+def attention(operands: Arrays, options: Options, rows: Array | None = None) -> tuple[Array, ...]:
+    """Returns the output, (..., T, N, Hv), the log-sum-exp, (..., N, T), and any max logits.
 
     If the operands hold only some of the queries, `rows` gives their positions.
     """
     value = operands["value"]
-    weights, lse = weights_and_lse(operands, options, rows)
+    logits = _logits(operands, options, rows)
+    weights, lse = _weights(logits, operands, options)
     batch, heads, queries, keys = weights.shape
     key_heads, value_head_size = value.shape[2:]
     # Weights are about 1 / S, which underflows in any narrow dtype but bfloat16.
@@ -37,13 +45,22 @@ def attention(operands: Arrays, options: Options, rows: Array | None = None) -> 
         options,
     ).reshape(batch, queries, heads, value_head_size)
     is_live = live(operands, "query", positions(queries) if rows is None else rows)
-    return zero_padding(out, is_live).astype(value.dtype), lse
+    results = zero_padding(out, is_live).astype(value.dtype), lse
+    if not options.max_logits:
+        return results
+    return *results, jax.lax.stop_gradient(logits).max(-1, initial=-jnp.inf)
 
 
-def weights_and_lse(
-    operands: Arrays, options: Options, rows: Array | None = None
-) -> tuple[Array, Array]:
+def named(results: tuple[Array, ...]) -> Arrays:
+    return dict(zip((*RESULTS, "max_logits"), results, strict=False))
+
+
+def weights_and_lse(operands: Arrays, options: Options) -> tuple[Array, Array]:
     """(B, N, T, S) and (B, N, T)."""
+    return _weights(_logits(operands, options, None), operands, options)
+
+
+def _logits(operands: Arrays, options: Options, rows: Array | None) -> Array:
     batch, queries, heads, head_size = operands["query"].shape
     _, keys, key_heads, _ = operands["key"].shape
     rows = positions(queries) if rows is None else rows
@@ -54,7 +71,7 @@ def weights_and_lse(
         zero_padding(operands["key"], live(operands, "key", positions(keys))),
         options,
     ).reshape(batch, heads, queries, keys)
-    return _weights(_logits(scores, operands, options, rows), operands, options)
+    return _score_hook(scores, operands, options, rows)
 
 
 def product(formula: str, a: Array, b: Array, options: Options) -> Array:
@@ -63,13 +80,13 @@ def product(formula: str, a: Array, b: Array, options: Options) -> Array:
 
 
 def nonlinearity(logits: Array, options: Options) -> Array:
-    """What acts on the scaled scores if `options.is_nonlinear`."""
+    """What acts on the scaled scores first."""
     if options.soft_cap is not None:
         return options.soft_cap * jnp.tanh(logits / options.soft_cap)
     return logits
 
 
-def _logits(scores: Array, operands: Arrays, options: Options, rows: Array) -> Array:
+def _score_hook(scores: Array, operands: Arrays, options: Options, rows: Array) -> Array:
     if "scales" in operands:
         logits = scores * operands["scales"].astype(scores.dtype)[:, None, None, None]
     elif "score_scales" in operands:
@@ -79,9 +96,20 @@ def _logits(scores: Array, operands: Arrays, options: Options, rows: Array) -> A
     logits = nonlinearity(logits, options)
     if "bias" in operands:
         logits += operands["bias"].astype(scores.dtype)
-    is_seen = visible(operands, options, rows, scores.shape[-1])
+    is_seen, columns = (
+        visible(operands, options, rows, scores.shape[-1]),
+        positions(scores.shape[-1]),
+    )
     if "mask" in operands:
         is_seen &= operands["mask"]
+    if options.mask_function is not None:
+        is_seen &= functions.mask_of(options.mask_function, operands, rows, columns)
+    elif options.block_shape is not None:
+        is_seen &= functions.expand_blocks(operands["blocks"], options.block_shape, rows, columns)
+    if options.score_function is not None:
+        indices = functions.indices(operands, "score", rows, columns)
+        captures = functions.captures(operands, "score")
+        logits = options.score_function.logits(logits, indices, captures, is_seen)
     return jnp.where(is_seen, logits, -jnp.inf)
 
 
@@ -126,7 +154,7 @@ def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> Any:
     )
 
 
-def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]:
+def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, ...]:
     """`attention`, some queries at a time. Memory is linear in T and S, in derivatives too."""
     query = operands["query"]
     queries, heads = query.shape[-3:-1]
@@ -153,8 +181,10 @@ def chunked_attention(operands: Arrays, options: Options) -> tuple[Array, Array]
         return attention(narrow | chunk, options, rows), ()
 
     rows = positions(count * size).reshape(count, size)
-    (out, lse), _ = chunk_loop(attend, (chunks, rows), shared)
-    return _join(out, query.ndim - 3, queries), _join(lse, query.ndim - 2, queries)
+    (out, *per_row), _ = chunk_loop(attend, (chunks, rows), shared)
+    return _join(out, query.ndim - 3, queries), *(
+        _join(x, query.ndim - 2, queries) for x in per_row
+    )
 
 
 def _split(array: Array, axis: int, count: int, size: int) -> Array:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import min_dim
 
-from jax_attn._spec import band, cache, reference
+from jax_attn._spec import band, cache, functions, reference
 from jax_attn._spec.operands import Arrays, ceil_div, over_outer_batch_axes, wide_dtype
 from jax_attn._spec.options import Options
+from jax_attn._spec.program import Indices
 from jax_attn._spec.visibility import positions
 
 _TILE_TOKENS, _GROUP_TILES, _BLOCK_KEYS = 16, 32, 512
@@ -43,7 +44,7 @@ def attention(operands: Arrays, options: Options) -> Arrays:
 
     width = at_most(_TILE_TOKENS, tokens)
     group = at_most(_GROUP_TILES, sequences.number.shape[0] + entries * ((tokens - 1) // width))
-    block = at_most(_BLOCK_KEYS, _capacity(operands))
+    block = at_most(_BLOCK_KEYS, capacity_of(operands))
     tiles = ceil_div(sequences.queries, width)
     ends = jnp.cumsum(tiles, dtype=jnp.int32)
 
@@ -73,14 +74,14 @@ def attention(operands: Arrays, options: Options) -> Arrays:
     return {"out": out.astype(query.dtype), "lse": lse.swapaxes(1, 2)}
 
 
-def _capacity(operands: Arrays) -> Any:
+def capacity_of(operands: Arrays) -> Any:
     pages = operands["page_tables"].shape[-1] if "page_tables" in operands else 1
     return pages * cache.page_size_of(operands["key_pools"])
 
 
 def _sequences_of(operands: Arrays, options: Options) -> _Sequences:
     entries, tokens, *_ = operands["query"].shape
-    capacity = _capacity(operands)
+    capacity = capacity_of(operands)
     keys = operands.get("cache_lengths", jnp.full((1, 1), capacity, jnp.int32)).clip(0, capacity)
     edges = operands.get("bands", jnp.array([[options.lower, options.upper]], jnp.int32))
     lower, upper = edges[:, :1], edges[:, 1:]
@@ -133,7 +134,12 @@ def _attend_tiles(
         product = reference.product
         scores = product("btkgh,bskh->btkgs", grouped.astype(narrow), keys.astype(narrow), options)
         logits = reference.nonlinearity(scores * key_scales * scale, options)
-        logits = jnp.where(is_seen[:, :, None, None], logits, -jnp.inf)
+        is_seen = is_seen[:, :, None, None]
+        if options.score_function is not None:
+            indices = _indices(operands, own, rows, columns, key_heads)
+            captures = functions.captures(operands, "score")
+            logits = options.score_function.logits(logits, indices, captures, is_seen)
+        logits = jnp.where(is_seen, logits, -jnp.inf)
         raised = jnp.maximum(reference_logit, logits.max(-1, keepdims=True))
         weights, kept = jnp.exp(logits - raised), jnp.exp(reference_logit - raised)
         scaled = (weights * value_scales).astype(narrow)
@@ -148,6 +154,22 @@ def _attend_tiles(
     out = jnp.where(weight == 0, 0, total / jnp.where(weight == 0, 1, weight))
     lse = reference_logit + jnp.log(weight)
     return out.reshape(tiles, tokens, heads, channels), lse.reshape(tiles, tokens, heads)
+
+
+def _indices(
+    operands: Arrays, own: _Sequences, rows: Array, columns: Array, key_heads: int
+) -> Indices:
+    """For (tiles, tokens, K, group, keys)."""
+    if "query_offsets" in operands:
+        batch, shifts = own.number, own.keys - own.queries
+    else:
+        batch, shifts = (_of_entry(operands[x], own) for x in ("batch_indices", "score_shifts"))
+    return Indices(
+        batch[:, None, None, None, None],
+        operands["head_indices"].reshape(1, 1, key_heads, -1, 1),
+        (rows + shifts[:, None])[:, :, None, None, None],
+        columns[:, None, None, None],
+    )
 
 
 def _gather(

@@ -12,6 +12,7 @@ import jax_attn
 from jax_attn import QuantizedArray
 from tests.cases import MODEL_TRAITS, Case, assert_close, assert_right, normal
 from tests.conformance.test_random import Draw
+from tests.functions.drawing import SCORE_MODS
 from tests.pages import FORMATS, INT32, PagedCase, dirty, meaning_of, quantised
 
 ragged = functools.partial(jax_attn.ragged_paged_attention, implementation="fused")
@@ -32,6 +33,19 @@ def test_quantised_cache_as_models_have_it(backend, format, dtype, head_size):
     sizes, more = (4, 2, head_size), {"dtype": dtype, "traits": MODEL_TRAITS}
     paged = PagedCase.draw([600, 1100, 3], 16, [80, 1, 2], *sizes, formats=[format] * 2, **more)
     assert_right(paged.case, paged.run_ragged())
+
+
+@pytest.mark.parametrize("format", ["", "fp8"])
+@pytest.mark.parametrize(
+    ("counts", "is_ragged"), [([80, 1, 0], True), ([80, 1, 0], False), ([1, 1, 1], False)]
+)
+def test_score_mod(backend, counts, is_ragged, format):
+    """Its b is the sequence, and a query's position follows from the length."""
+    score_mod = jax.tree.map(jnp.asarray, SCORE_MODS["forgetting"])
+    paged = PagedCase.draw(
+        [300, 490, 3], 16, counts, formats=[format] * 2, score_mod=score_mod, logits_soft_cap=4.0
+    )
+    assert_right(paged.case, paged.run_ragged() if is_ragged else paged.run())
 
 
 def random_tree(seed, batch, size):
@@ -158,7 +172,7 @@ def test_every_code_is_read_exactly_in_decoding(backend, format, dtype):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 @pytest.mark.parametrize("format", ["", *FORMATS])
 def test_128k_keys_with_offsets(backend, format, dtype):
     more = {"dtype": dtype, "formats": [format] * 2, "traits": ["offsets"]}

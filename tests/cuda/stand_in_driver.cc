@@ -33,6 +33,8 @@ CUresult load_module(CUmodule* module, const char* path) {
   return std::filesystem::exists(path) ? CUDA_SUCCESS : CUDA_ERROR_FILE_NOT_FOUND;
 }
 
+CUresult load_module_data(CUmodule*, const void*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 CUresult get_function(CUfunction* function, CUmodule module, const char* symbol) {
   const std::string image = *reinterpret_cast<std::filesystem::path*>(module);
   return *function = reinterpret_cast<CUfunction>(new std::string(image + " " + symbol)),
@@ -82,6 +84,7 @@ const std::map<std::string, void*> kFunctions{
     OFFER(cuDeviceGetAttribute, get_attribute),
     OFFER(cuThreadExchangeStreamCaptureMode, exchange_capture_mode),
     OFFER(cuModuleLoad, load_module),
+    OFFER(cuModuleLoadData, load_module_data),
     OFFER(cuModuleGetFunction, get_function),
     OFFER(cuFuncSetAttribute, set_attribute),
     OFFER(cuLaunchKernelEx, launch),

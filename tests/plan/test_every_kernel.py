@@ -42,7 +42,7 @@ def candidates_of(head, dtype, precision):
     yield shapes(190, 2100, 5, own_keys=True)  # both
     yield shapes(500, 1030, 2)  # blocks in pairs
     yield from (shapes(rows, 300, 4, "mask") for rows in (1, 5))  # decoding
-    yield shapes(40, 200, 1, "fp8")
+    yield from (shapes(40, 200, 1, features) for features in ("fp8", "fp8 mask"))
     for features in ("reproducible", "reproducible cap"):  # serving
         yield shapes(5, 200, 4, features)
     yield shapes(5, 1100, 4, "reproducible")  # and its merge

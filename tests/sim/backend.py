@@ -5,6 +5,7 @@ import ctypes
 import functools
 import json
 import os
+import subprocess
 from unittest import mock
 
 import jax
@@ -17,8 +18,26 @@ BLACKWELL = (100, 103)
 
 
 @functools.cache
+def _path():
+    return build.simulator()
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int))
+def _compile(source, storage_bytes):
+    """In the place of NVRTC."""
+    try:
+        kernel = ctypes.CDLL(str(build.per_call_kernel(source.decode(), _path())))
+    except subprocess.CalledProcessError:
+        return None
+    storage_bytes[0] = kernel.storage()
+    kernel.function.restype = ctypes.c_void_p
+    return kernel.function()
+
+
+@functools.cache
 def library():
-    loaded = ctypes.CDLL(str(build.simulator()))
+    loaded = ctypes.CDLL(str(_path()))
+    loaded.use_compiler(_compile)
     loaded.configure.argtypes = [
         ctypes.c_uint32,
         ctypes.c_bool,
@@ -53,6 +72,12 @@ class _SimulatedCuda(_backends.CudaBackend):
     def usual_devices(self):
         """So that the workspace is just what the plan asks for, and any access past it is found."""
         return []
+
+    def compiler_refusal(self):
+        return None
+
+    def start_compiling(self, call):
+        """`_compile` does it when the kernel is launched."""
 
     def bind(self, call, workspace_bound):
         self.planned += self.plans(call, self.present_devices())
@@ -89,4 +114,12 @@ def simulated_gpu(seed=0, *, lowered_for=None, **settings):
     chosen = {"JAX_ATTN_KERNELS": "sm100"} if capability in BLACKWELL else {}
     backend = _SimulatedCuda(lowered_for or capability, settings.get("multiprocessors", 3))
     with in_place_of_the_cpu(backend), mock.patch.dict(os.environ, chosen):
+        yield backend
+
+
+@contextlib.contextmanager
+def planning_gpu(compute_capability):
+    """For programs that are only lowered, which need no simulator to be built."""
+    backend = _SimulatedCuda(compute_capability, 132)
+    with in_place_of_the_cpu(backend):
         yield backend

@@ -20,7 +20,9 @@ CPP, BUILD = toolchain.ROOT / "cpp", toolchain.ROOT / "build"
 FLAGS = ["-O2", "-march=native", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 FLAGS += ["-fno-math-errno", "-U_FORTIFY_SOURCE", "-Wall", "-Wno-unknown-pragmas", "-Wno-psabi"]
 FLAGS += ['-DJAX_ATTN_ARCHITECTURES="80 90 100 120 ptx"']
-MACHINE_FLAGS, HOST_FLAGS = ["-O3"], ["-O1"]
+# The machine is exported, for the kernels that are compiled for their calls.
+MACHINE_FLAGS = ["-O3", "-fvisibility=default", "-fno-semantic-interposition", "-fno-gnu-unique"]
+HOST_FLAGS = ["-O1"]
 # A call to one of machine/memory.cc's hooks before each access.
 KERNEL_FLAGS = ["-xc++", "-fsanitize=kernel-address", "--param=asan-stack=0"]
 KERNEL_FLAGS += ["--param=asan-globals=0", "--param=asan-instrumentation-with-call-threshold=0"]
@@ -41,6 +43,27 @@ def simulator(cpp=CPP, folder=BUILD / "simulator"):
     return _build(sources, cpp, folder / f"{_fingerprint(cpp, HERE)}.so")
 
 
+def per_call_kernel(source, simulator):
+    """A library that exports the `function` and the `storage` of a generated source's kernel."""
+    source += """
+    #include "machine/kernels.h"
+    using jax_attn::generated::Entry;
+    #pragma GCC visibility push(default)
+    extern "C" void* function() {
+      return &jax_attn::cuda::function_object<Entry::Params, jax_attn::entry<Entry>>;
+    }
+    extern "C" int storage() { return jax_attn::storage_bytes<Entry>(); }
+    """
+    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+    library = simulator.with_suffix(".kernels") / f"{digest}.so"
+
+    def compile_it():
+        command = [*_compiler(CPP), *KERNEL_FLAGS, "-O1", "-"]
+        _link([*command, "-xnone", simulator], library, input=source.encode())
+
+    return _once(library, library.with_suffix(".lock"), compile_it)
+
+
 def interpreter():
     """Under the HIP runtime's name."""
     sources = {source: [] for source in sorted(HERE.glob("gfx942/*.cc"))}
@@ -56,14 +79,16 @@ def _fingerprint(*roots):
     return digest.hexdigest()[:16]
 
 
-def _compile(sources, cpp, library):
+def _compiler(cpp):
     # The models come first, and so take the place of cuda/device/ptx/ and of CUDA's headers.
-    compiler = [toolchain.require_program("g++"), "-std=c++20", *FLAGS]
     includes = [f"-I{HERE / 'include'}", f"-I{HERE}", f"-I{cpp}", "-isystem", jax.ffi.include_dir()]
+    return [toolchain.require_program("g++"), "-std=c++20", *FLAGS, *includes]
 
+
+def _compile(sources, cpp, library):
     def compile_one(source):
         target = library.with_name(f"{source.parent.name}_{source.stem}.o")
-        command = [*compiler, *includes, *sources[source], source]
+        command = [*_compiler(cpp), *sources[source], source]
         text = subprocess.check_output([*command, "-E"]) + f"{command} {platform.node()}".encode()
         record, digest = target.with_suffix(".digest"), hashlib.sha256(text).hexdigest()
         if not (record.exists() and record.read_text() == digest):
@@ -74,16 +99,26 @@ def _compile(sources, cpp, library):
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, sources))
+    _link([*_compiler(cpp), *objects], library)
+
+
+def _link(command, library, **options):
     unfinished = library.with_suffix(".partial")
-    subprocess.run([*compiler, "-shared", "-Wl,-z,defs", *objects, "-o", unfinished], check=True)
+    subprocess.run(
+        [*command, "-shared", "-Wl,-z,defs,-Bsymbolic", "-o", unfinished], check=True, **options
+    )
     unfinished.rename(library)
 
 
 def _build(sources, cpp, library):
+    return _once(library, library.with_name("lock"), lambda: _compile(sources, cpp, library))
+
+
+def _once(library, lock_path, make):
     """Test processes that ask at once wait for one of them to build it."""
     library.parent.mkdir(parents=True, exist_ok=True)
-    with library.with_name("lock").open("w") as lock:
+    with lock_path.open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
-            _compile(sources, cpp, library)
+            make()
     return library

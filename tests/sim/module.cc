@@ -1,4 +1,5 @@
 // What Python loads: the CUDA back end as CPU FFI targets, and the device's settings.
+#include "cuda/host/compiled.h"
 #include "ffi/cuda_handler.h"
 #include "ffi/probe_call.h"
 #include "machine/device.h"
@@ -43,6 +44,17 @@ extern "C" void configure(uint32_t seed, bool copies_land_late, int multiprocess
   sim::device.settings = {seed, copies_land_late, multiprocessors, compute_capability,
                           truncates_sums};
   sim::device.launches = 0;
+}
+
+// `compile` gives a FunctionObject and its kernel's storage, or null.
+extern "C" void use_compiler(void* (*compile)(const char* source, int* storage_bytes)) {
+  cuda::use_compiler([compile](const std::string& source, int) {
+    int storage_bytes;
+    void* const function = compile(source.c_str(), &storage_bytes);
+    if (!function) throw std::runtime_error("a kernel did not compile for the simulator");
+    return cuda::Image{
+        {reinterpret_cast<const char*>(&function), sizeof function}, "", storage_bytes};
+  });
 }
 
 extern "C" int launches() {

@@ -29,6 +29,7 @@ Driver load() {
   find(loaded.get_device_attribute, "cuDeviceGetAttribute");
   find(loaded.exchange_capture_mode, "cuThreadExchangeStreamCaptureMode");
   find(loaded.load_module, "cuModuleLoad");
+  find(loaded.load_module_data, "cuModuleLoadData");
   find(loaded.get_function, "cuModuleGetFunction");
   find(loaded.set_function_attribute, "cuFuncSetAttribute");
   find(loaded.launch, "cuLaunchKernelEx");

@@ -16,7 +16,7 @@ namespace jax_attn::cuda {
 using Status = int;  // 0 for success
 using StreamHandle = struct StreamObject*;
 using Module = struct ModuleObject*;
-using Function = struct FunctionObject*;
+using FunctionHandle = struct FunctionObject*;
 
 enum class DeviceAttribute {
   kMultiprocessors = 16,
@@ -57,9 +57,10 @@ struct Driver {
   Status (*get_device_attribute)(int* value, DeviceAttribute, int device);
   Status (*exchange_capture_mode)(CaptureMode*);
   Status (*load_module)(Module*, const char* path);
-  Status (*get_function)(Function*, Module, const char* symbol);
-  Status (*set_function_attribute)(Function, FunctionAttribute, int value);
-  Status (*launch)(const LaunchConfig*, Function, const void* const* params, void** extra);
+  Status (*load_module_data)(Module*, const void* image);
+  Status (*get_function)(FunctionHandle*, Module, const char* symbol);
+  Status (*set_function_attribute)(FunctionHandle, FunctionAttribute, int value);
+  Status (*launch)(const LaunchConfig*, FunctionHandle, const void* const* params, void** extra);
   Status (*fill)(void* data, unsigned char value, size_t bytes, StreamHandle);
   Status (*encode_tensor_map)(TensorMap*, MapElement, uint32_t rank, const void* data,
                               const uint64_t* sizes, const uint64_t* strides, const uint32_t* box,
@@ -79,5 +80,15 @@ inline void check(Status status, std::string_view action) {
   throw std::runtime_error(std::string(action) + ": " + (name ? name : std::to_string(status)) +
                            ", " + (text ? text : "an unknown error"));
 }
+
+// Loading is no work on a stream, but while a graph is captured the driver forbids it by default.
+class OutsideCapture {
+ public:
+  OutsideCapture() { driver().exchange_capture_mode(&mode_); }
+  ~OutsideCapture() { driver().exchange_capture_mode(&mode_); }
+
+ private:
+  CaptureMode mode_ = CaptureMode::kRelaxed;
+};
 
 }  // namespace jax_attn::cuda

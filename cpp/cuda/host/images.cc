@@ -40,16 +40,6 @@ struct Symbol {
   int storage_bytes;
 };
 
-// Loading is no work on a stream, but while a graph is captured the driver forbids it by default.
-class OutsideCapture {
- public:
-  OutsideCapture() { driver().exchange_capture_mode(&mode_); }
-  ~OutsideCapture() { driver().exchange_capture_mode(&mode_); }
-
- private:
-  CaptureMode mode_ = CaptureMode::kRelaxed;
-};
-
 class KernelsOfDevice {
  public:
   KernelsOfDevice(const fs::path& folder, int compute_capability) {
@@ -73,7 +63,7 @@ class KernelsOfDevice {
     if (!module)
       check(driver().load_module(&module, symbol.image.c_str()),
             "loading " + symbol.image.string());
-    Function function;
+    FunctionHandle function;
     check(driver().get_function(&function, module, symbol.mangled.c_str()), "loading " + name);
     return loaded_[kernel] = {name, function, symbol.storage_bytes, symbol.target.architecture};
   }

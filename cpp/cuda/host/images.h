@@ -15,7 +15,7 @@ namespace jax_attn::cuda {
 
 struct LoadedKernel {
   std::string name;
-  Function function;
+  FunctionHandle function;
   int storage_bytes;
   int architecture;  // that it was compiled for, which may be earlier than the GPU's
 };

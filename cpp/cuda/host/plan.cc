@@ -29,7 +29,7 @@ constexpr Candidate<ForwardBuffers> kForward[] = {
 constexpr Candidate<ForwardBuffers> kFp8Forward[] = {
     {"sm100 FP8 forward", kSm100, kFp8Support, sm100_fp8_forward},
     {"sm120 FP8 forward", kSm120, kFp8Support, sm120_fp8_forward},
-    {"sm90 FP8 forward", kSm90, kFp8Support, sm90_fp8_forward},
+    {"sm90 FP8 forward", kSm90, kSm90Fp8Support, sm90_fp8_forward},
 };
 
 constexpr Candidate<BackwardBuffers> kBackward[] = {

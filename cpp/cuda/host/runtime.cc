@@ -1,6 +1,8 @@
 #include <stdexcept>
 
+#include "cuda/host/compiled.h"
 #include "cuda/host/runtime.h"
+#include "cuda/host/source.h"
 
 namespace jax_attn::cuda {
 
@@ -41,7 +43,9 @@ Device describe_device(int ordinal) {
 }
 
 const LoadedKernel& DeviceStream::load(const std::type_info& kernel) const {
-  return load_kernel(kernel, ordinal_, device_.compute_capability);
+  const int capability = device_.compute_capability;
+  return is_per_call(kernel) ? load_compiled(kernel, *problem_, ordinal_, capability)
+                             : load_kernel(kernel, ordinal_, capability);
 }
 
 void DeviceStream::launch(const std::type_info& kernel, Grid grid, const void* params) {

@@ -12,8 +12,9 @@ Device describe_device(int ordinal);
 
 class DeviceStream final : public Stream {
  public:
-  DeviceStream(StreamHandle stream, int ordinal)
-      : stream_(stream), ordinal_(ordinal), device_(describe_device(ordinal)) {}
+  // Only with a `problem` can it launch the kernels that are compiled for one.
+  DeviceStream(StreamHandle stream, int ordinal, const Problem* problem = nullptr)
+      : stream_(stream), ordinal_(ordinal), device_(describe_device(ordinal)), problem_(problem) {}
 
   const Device& device() const { return device_; }
   const LoadedKernel& load(const std::type_info& kernel) const;
@@ -27,6 +28,7 @@ class DeviceStream final : public Stream {
   StreamHandle stream_;
   int ordinal_;
   Device device_;
+  const Problem* problem_;
 };
 
 }  // namespace jax_attn::cuda

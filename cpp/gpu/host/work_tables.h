@@ -14,9 +14,14 @@ namespace jax_attn::gpu {
 // A row of the map that is made faster than its words could be summarised.
 inline constexpr int kShortRowWords = 8;
 
+// Of the mask or its summary, or all zeros.
+inline const Broadcast& mask_shape(const Problem& problem) {
+  return problem.blocks ? problem.blocks.shown.shape : problem.mask.shape;
+}
+
 inline bool differs_between_entries(const Problem& problem) {
   return problem.is_packed() || problem.query_segments || problem.query_lengths ||
-         problem.key_lengths || problem.bands || (problem.mask && problem.mask.shape.batch > 1);
+         problem.key_lengths || problem.bands || mask_shape(problem).batch > 1;
 }
 
 template <class Passes>
@@ -34,11 +39,13 @@ void fill_map(TableParams& params, Workspace& workspace, const Passes& passes) {
     params.summaries = workspace.take<SegmentSummary>(tiles);
     passes.summarise(checked_work_count(ceil_div<int64_t>(tiles, kSummaryWarps)), params);
   }
-  if (problem.mask) return passes.map_mask(checked_work_count(rows * tables.row_words), params);
+  if (problem.has_fine_mask())
+    return passes.map_mask(checked_work_count(rows * tables.row_words), params);
 
   // They only save time, and a program that was exported without room for them does without.
   const int64_t words = int64_t{problem.batch} * tables.row_words;
-  if (tables.row_words > kShortRowWords && workspace.has_room_for<SegmentSummary>(words)) {
+  if (problem.query_segments && tables.row_words > kShortRowWords &&
+      workspace.has_room_for<SegmentSummary>(words)) {
     params.word_summaries = workspace.take<SegmentSummary>(words);
     passes.summarise_words(checked_work_count(words), params);
   }
@@ -52,7 +59,7 @@ WorkList with_tables(const Problem& problem, const WorkList& work, TileShape sha
   TableParams params{problem, work, shape};
   DeviceTables& tables = params.work.tables;
   tables.batch = differs_between_entries(problem) ? problem.batch : 1;
-  tables.heads = problem.mask ? problem.mask.shape.heads : 1;
+  tables.heads = greater(mask_shape(problem).heads, 1);
   const int64_t planes = int64_t{tables.batch} * tables.heads;
   tables.order = workspace.take<TilePlace>(planes * work.schedule.tiles);
   params.work.schedule.last_tile_first = false;

@@ -66,10 +66,15 @@ struct Floats {
   }
 };
 
+// For a kernel that derives more from its block's index than the scalar registers hold.
+struct VectorLanes : Lanes {
+  JAX_ATTN_DEVICE static int block() { return isa::opaque(Lanes::block()); }
+};
+
 template <class Element>
 JAX_ATTN_DEVICE void find_centres() {
   JAX_ATTN_LDS gpu::CentreStorage shared;
-  gpu::find_centres<Lanes, Element, Floats>(isa::argument<gpu::CentreParams>(), shared);
+  gpu::find_centres<VectorLanes, Element, Floats>(isa::argument<gpu::CentreParams>(), shared);
 }
 
 JAX_ATTN_KERNEL(gpu::kCentreThreads, 1) centres_bf16(gpu::CentreParams) {
@@ -96,7 +101,7 @@ JAX_ATTN_KERNEL(kWaveLanes, 1) summarise_words(gpu::TableParams params) {
 }
 
 JAX_ATTN_KERNEL(kWaveLanes, 1) map_segments(gpu::TableParams params) {
-  gpu::map_segments<Lanes>(params);
+  gpu::map_segments<VectorLanes>(params);
 }
 
 JAX_ATTN_KERNEL(gpu::kMaskWarps* kWaveLanes, 4) map_mask(gpu::TableParams params) {

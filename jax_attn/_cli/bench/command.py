@@ -33,6 +33,7 @@ from jax_attn._cli.bench.swiglu import GPU_SWIGLU
 from jax_attn._cli.bench.workloads import (
     CPU_WORKLOADS,
     CUDA_VARIANTS,
+    GPU_PATTERNS,
     GPU_WORKLOADS,
     RANDOM_WORKLOADS,
     ROCM_VARIANTS,
@@ -46,7 +47,11 @@ _BY_DEFAULT: dict[str, _Workloads] = {
     "rocm": GPU_WORKLOADS + ROCM_VARIANTS + GPU_DECODING,
     "cpu": CPU_WORKLOADS + CPU_DECODING,
 }
-_GROUPS: dict[str, _Workloads] = {"random": RANDOM_WORKLOADS, "serving": GPU_SERVING}
+_GROUPS: dict[str, _Workloads] = {
+    "random": RANDOM_WORKLOADS,
+    "serving": GPU_SERVING,
+    "patterns": GPU_PATTERNS,
+}
 _WORKLOADS = {w.name: w for own in (*_BY_DEFAULT.values(), *_GROUPS.values()) for w in own}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -62,6 +63,9 @@ def errors(runner: Runner, workload: Workload, expected: Arrays) -> list[float]:
 def in_jax(
     attend: Callable[..., Array], module: Any, workload: Workload, mode: str, inputs: Inputs
 ) -> Runner:
+    if workload.pattern and attend is not ours:
+        raise NotImplementedError("takes no functions")
+
     def function(inputs: Inputs) -> Arrays:
         attention = functools.partial(attend, module, workload, inputs.given)
         if mode == "step":
@@ -78,13 +82,19 @@ def in_torch(
 ) -> Runner:
     if workload.bias:
         raise NotImplementedError("has no bias")
+    if workload.pattern and attend is not _flex_attention:
+        raise NotImplementedError("takes no functions")
     torch = importlib.import_module("torch")
     jax.block_until_ready(inputs)
     trained = {
         name: torch.from_dlpack(x).requires_grad_(mode == "step")
         for name, x in inputs.trained.items()
     }
-    given = {"offsets": torch.from_dlpack(inputs.given["offsets"])} if workload.sequences else {}
+    given = {
+        name: torch.from_dlpack(x)
+        for name, x in inputs.given.items()
+        if name in ("offsets", "slopes")
+    }
     d_out = torch.from_dlpack(inputs.d_out)
 
     def start() -> dict[str, Any]:
@@ -141,6 +151,11 @@ def ours(_: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
     if workload.sequences:
         argument = "mask" if workload.packed_as == "mask" else "segment_ids"
         options[argument] = given[workload.packed_as]
+    if workload.pattern:
+        options |= {
+            "mask": given.get("block_mask"),
+            "score_mod": workload.functions(jnp, given | trained)[1],
+        }
     return dot_product_attention(*tokens(trained), trained.get("bias"), **options)
 
 
@@ -197,6 +212,29 @@ def _torch_with(kernels: str, module: Any, *arguments: Any) -> Any:
         return _torch(module, *arguments)
 
 
+def _flex_attention(module: Any, workload: Workload, given: Any, trained: Any) -> Any:
+    """Its first call, which is not timed, compiles it and makes its block mask."""
+    if not workload.pattern:
+        raise NotImplementedError("is raced only on patterns")
+    if "attend" not in given:
+        torch = importlib.import_module("torch")
+        torch.compiler.reset()
+        mask_mod, score_mod = workload.functions(torch, given | trained)
+        mask_mod = mask_mod or (workload.causal and (lambda b, h, i, j: j <= i))
+        sizes = workload.batch, None, workload.length, workload.length
+        # It counts a function's parameters, so a partial will not do.
+        given["attend"] = functools.partial(
+            torch.compile(module.flex_attention, dynamic=False),
+            score_mod=score_mod and (lambda score, b, h, i, j: score_mod(score, b, h, i, j)),
+            block_mask=torch.compile(module.create_block_mask)(
+                lambda b, h, i, j: mask_mod(b, h, i, j), *sizes
+            )
+            if mask_mod
+            else None,
+        )
+    return given["attend"](*(x.transpose(1, 2) for x in tokens(trained))).transpose(1, 2)
+
+
 _cudnn = functools.partial(_like_stock, implementation="cudnn")
 
 CONTESTANTS = tuple(
@@ -215,6 +253,7 @@ CONTESTANTS = tuple(
         ("fa3-jax", ("gpu",), "flash_attn3_jax", in_jax, _flash_attention_jax),
         ("tokamax", ("gpu",), "tokamax", in_jax, _like_stock),
         ("fa2", ("gpu",), "torch", in_torch, functools.partial(_torch_with, "FLASH_ATTENTION")),
+        ("flex", ("gpu",), "torch.nn.attention.flex_attention", in_torch, _flex_attention),
         ("jax.nn", ("gpu", "cpu"), "jax.nn", in_jax, _xla),
         ("torch", ("cpu",), "torch", in_torch, _torch),
     )

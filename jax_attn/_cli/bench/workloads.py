@@ -1,6 +1,7 @@
 """The calls that the commands run."""
 
 import dataclasses
+import functools
 import random
 from typing import Any, Literal, NamedTuple
 
@@ -9,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_attn._api.functions import block_mask
+from jax_attn._cli.bench import patterns
+
 
 class Inputs(NamedTuple):
-    trained: dict[str, Array]  # query, key, value, and perhaps bias and sinks
-    given: dict[str, Array]  # not differentiated; each contestant takes what it needs
+    trained: dict[str, Array]  # query, key, value, and perhaps bias, sinks or a table
+    given: dict[str, Any]  # not differentiated; each contestant takes what it needs
     d_out: Array
 
 
@@ -33,6 +37,7 @@ class Workload:
     sequences: tuple[int, ...] = ()
     packed_as: Literal["offsets", "segments", "mask"] = "offsets"
     bias: bool = False  # (1, N, T, S), with its gradient
+    pattern: str | None = None  # in patterns.py
     soft_cap: float | None = None
     sinks: bool = False
     dropout_rate: float = 0.0
@@ -68,6 +73,11 @@ class Workload:
         changes = (self.value_head_size, self.soft_cap, self.sinks, self.dropout_rate)
         return not any((*changes, self.reproducible))
 
+    def functions(self, xp: Any, arrays: Any) -> tuple[Any, Any]:
+        """Its `mask_mod` and its `score_mod`, if it has them, for JAX or for PyTorch."""
+        mask, score = patterns.PATTERNS.get(self.pattern or "", patterns.Pattern())
+        return mask and functools.partial(mask, xp), score and functools.partial(score, xp, arrays)
+
     def flops(self, mode: str) -> float:
         """2 x visible pairs x heads x both head sizes forward, and 3.5 times that for a step."""
         return (3.5 if mode == "step" else 1) * 2 * self._scores * self._both_head_sizes
@@ -89,6 +99,8 @@ class Workload:
 
     @property
     def _scores(self) -> int:
+        if mask := self.pattern and patterns.PATTERNS[self.pattern].mask:
+            return self.heads * patterns.visible_pairs(mask, self.batch, self.length)
         pairs = sum(map(self._visible_pairs, self.sequences or (self.length,)))
         return self.batch * pairs * self.heads
 
@@ -107,6 +119,7 @@ class Workload:
             "d_out": (*tokens, self.heads, value_size),
             "bias": (1, self.heads, self.length, self.length) if self.bias else None,
             "sinks": (self.heads,) if self.sinks else None,
+            "table": (self.heads, patterns.TABLE_DISTANCES) if self.pattern == "table" else None,
         }
         # JAX's own bfloat16 normals take only 128 values, which would flatter speed and error.
         arrays = {
@@ -115,7 +128,12 @@ class Workload:
             if shape
         }
         d_out = arrays.pop("d_out")
-        return Inputs(arrays, {"dropout_rng": jax.random.key(9)} | self._packing(), d_out)
+        given: dict[str, Any] = {"dropout_rng": jax.random.key(9), **self._packing()}
+        if self.pattern:
+            given["slopes"] = patterns.slopes(self.heads)
+        if mask_mod := self.functions(jnp, given)[0]:
+            given["block_mask"] = block_mask(mask_mod, (self.batch, 1, self.length, self.length))
+        return Inputs(arrays, given, d_out)
 
     def _packing(self) -> dict[str, Array]:
         if not self.sequences:
@@ -156,6 +174,24 @@ GPU_WORKLOADS = (
     _LLAMA.variant("dropout", dropout_rate=0.1),
     _LLAMA.variant("reproducible", reproducible=True),
     _LLAMA.variant("192-128", head_size=192, value_head_size=128),
+)
+
+
+def _patterned(name: str, batch: int, length: int, heads: int, **more: Any) -> Workload:
+    more.setdefault("in_mean", False)
+    return Workload(name, batch, length, heads, heads, 128, **more)
+
+
+GPU_PATTERNS = (
+    _patterned("prefix-lm-8k", 4, 8192, 16, pattern="prefix", in_mean=True),
+    _patterned("chunked-32k", 1, 32768, 16, pattern="chunks", in_mean=True),
+    _patterned("block-diffusion-8k", 4, 8192, 16, pattern="block diffusion", in_mean=True),
+    _patterned("sliding-tiles-37k", 1, 36864, 12, pattern="sliding tiles", in_mean=True),
+    _patterned("neighbourhood-128x128", 2, 16384, 16, pattern="neighbourhood"),
+    _patterned("alibi-8k", 2, 8192, 16, pattern="alibi"),
+    _patterned("alibi-causal-8k", 2, 8192, 16, pattern="alibi", causal=True),
+    _patterned("relative-table-4k", 4, 4096, 16, pattern="table", causal=True),
+    _patterned("causal-4k", 4, 4096, 16, causal=True),  # the same without its table
 )
 
 

@@ -33,7 +33,7 @@ struct DeviceState {
   int64_t launches = 0;
 };
 
-inline DeviceState device;
+extern DeviceState device;
 
 // Holds the device for one call, and makes its buffers global memory.
 class DeviceCall {

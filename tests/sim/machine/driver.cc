@@ -15,6 +15,9 @@ namespace jax_attn::sim {
 
 using namespace cuda;
 
+DeviceState device;
+Running running;
+
 namespace {
 
 constexpr Status kInvalidValue = 1, kLaunchFailed = 719;
@@ -22,7 +25,7 @@ constexpr Status kInvalidValue = 1, kLaunchFailed = 719;
 std::string last_report;
 
 // For each kernel whose limit was set, on each kind of GPU.
-std::map<std::pair<Function, int>, size_t> allowed_shared_bytes;
+std::map<std::pair<FunctionHandle, int>, size_t> allowed_shared_bytes;
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 
 int block_shared_bytes() {
@@ -65,7 +68,7 @@ Status fill(void* data, unsigned char value, size_t bytes, StreamHandle) {
   return failure(kInvalidValue, text("a memset of ", bytes, " bytes is out of bounds"));
 }
 
-Status set_function_attribute(Function kernel, FunctionAttribute, int bytes) {
+Status set_function_attribute(FunctionHandle kernel, FunctionAttribute, int bytes) {
   if (bytes < 0 || bytes > block_shared_bytes()) {
     return failure(kInvalidValue, text("no block has ", bytes, " bytes of shared memory"));
   }
@@ -77,7 +80,7 @@ Status set_function_attribute(Function kernel, FunctionAttribute, int bytes) {
   return 0;
 }
 
-Status launch(const LaunchConfig* given, Function kernel, const void* const* params, void**) {
+Status launch(const LaunchConfig* given, FunctionHandle kernel, const void* const* params, void**) {
   const LaunchConfig& config = *given;
   const KernelCall call{kernel->invoke, params[0], kernel->params_bytes};
   constexpr size_t kMaxParamsBytes = 32764;
@@ -131,6 +134,16 @@ const jax_attn::cuda::Driver& jax_attn::cuda::driver() {
                              const char** text) { return *text = sim::last_report.c_str(), 0; },
       .get_device = [](int* device, int ordinal) { return *device = ordinal, 0; },
       .get_device_attribute = sim::get_device_attribute,
+      .exchange_capture_mode = [](CaptureMode*) { return 0; },
+      // The image of a kernel that was compiled for its call is the address of its FunctionObject.
+      .load_module_data =
+          [](Module* module, const void* image) {
+            return std::memcpy(module, image, sizeof *module), 0;
+          },
+      .get_function =
+          [](FunctionHandle* function, Module module, const char*) {
+            return *function = reinterpret_cast<FunctionHandle>(module), 0;
+          },
       .set_function_attribute = sim::set_function_attribute,
       .launch = sim::launch,
       .fill = sim::fill,

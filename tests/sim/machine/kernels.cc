@@ -16,7 +16,7 @@ std::map<std::type_index, LoadedKernel>& kernels() {
 
 }  // namespace
 
-void add_kernel(const std::type_info& kernel, Function function, int storage_bytes) {
+void add_kernel(const std::type_info& kernel, FunctionHandle function, int storage_bytes) {
   kernels()[kernel] = {kernel_name(kernel), function, storage_bytes, 0};
 }
 

@@ -20,7 +20,7 @@ template <class Params, void (*kKernel)(Params)>
 inline FunctionObject function_object{
     [](const void* params) { kKernel(*static_cast<const Params*>(params)); }, sizeof(Params)};
 
-void add_kernel(const std::type_info& kernel, Function function, int storage_bytes);
+void add_kernel(const std::type_info& kernel, FunctionHandle function, int storage_bytes);
 std::vector<std::string> kernel_names();
 
 }  // namespace jax_attn::cuda

@@ -168,6 +168,17 @@ int fetch_add(int* address, int value) {
   return std::exchange(*address, *address + value);
 }
 
+// Atomics do not race with one another, so they count as reads.
+bool claim_shared(float** slot, float* value) {
+  check_instruction(Space::kShared, slot, sizeof value, false);
+  return (*slot = *slot ? *slot : value) == value;
+}
+
+void add_shared(float* address, float value) {
+  check_instruction(Space::kShared, address, sizeof value, false);
+  *address += value;
+}
+
 void reduce_add(float2* address, float2 value) { add_vector(address, value); }
 void reduce_add(float4* address, float4 value) { add_vector(address, value); }
 void reduce_add_widest(float* address, const float* values) { add_vector(address, *values); }

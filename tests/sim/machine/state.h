@@ -194,7 +194,7 @@ struct Running {
   size_t params_bytes;
 };
 
-inline Running running;
+extern Running running;
 
 inline Thread& this_thread() { return *running.thread; }
 inline Warp& this_warp() { return *running.thread->warp; }

@@ -136,11 +136,11 @@ class Block {
           [&](float& x, int row, int column) { x = ptx::fma(x, factor, bias_.at(row, column)); });
       warp::subtract_log_sum(own, lse);
     };
-    warp::softmax_gradient<Features, Scores>(problem, scale, gain, tile.template kept<Features>(),
-                                             statistics,
-                                             warp::hook_tile(
+    warp::softmax_gradient<Features, Scores>(problem, params_.buffers, scale, gain,
+                                             tile.template kept<Features>(), statistics,
+                                             warp::hook_tile<Features>(
                                                  problem, [&] { return tile; }, add_bias))
-        .template differentiate<GradientOf::kBias>(scores[0], d_weights[0]);
+        .template differentiate<GradientOf::kLogits>(scores[0], d_weights[0]);
     const Interval unmasked =
         term.sequence.visibility.seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
     if (problem.has_pattern() ||

@@ -15,9 +15,10 @@ namespace jax_attn::decoding {
 // So many warps work on one key head. Each holds 16 rows, and most GQA groups have no more.
 inline constexpr int kNarrowWarps = 1, kWideWarps = 4;
 
-template <class MathT, int kWarpsT, int kHeadSizeT>
+template <class MathT, class FeaturesT, int kWarpsT, int kHeadSizeT>
 struct Tiles {
   using Math = MathT;
+  using Features = FeaturesT;
   using Element = typename Math::Element;
   using Scores = warp::Accumulator<kKeyTile>;
 
@@ -38,17 +39,15 @@ struct Tiles {
       mma::kStorageAlignment);
 };
 
-// A head smaller than its tile loads with zeros.
-template <class Math>
-using Variants =
-    std::conditional_t<std::is_same_v<typename Math::Element, float>,
-                       TypeList<Tiles<Math, kNarrowWarps, 64>, Tiles<Math, kNarrowWarps, 128>,
-                                Tiles<Math, kNarrowWarps, 256>>,
-                       TypeList<Tiles<Math, kNarrowWarps, 64>, Tiles<Math, kNarrowWarps, 128>,
-                                Tiles<Math, kNarrowWarps, 256>, Tiles<Math, kWideWarps, 64>,
-                                Tiles<Math, kWideWarps, 128>, Tiles<Math, kWideWarps, 256>>>;
-
-using Features = General;  // memory leaves time for the branches
+// A head smaller than its tile loads with zeros. Memory leaves time for the General branches.
+template <class Math, class Features = General>
+using Variants = std::conditional_t<
+    std::is_same_v<typename Math::Element, float>,
+    TypeList<Tiles<Math, Features, kNarrowWarps, 64>, Tiles<Math, Features, kNarrowWarps, 128>,
+             Tiles<Math, Features, kNarrowWarps, 256>>,
+    TypeList<Tiles<Math, Features, kNarrowWarps, 64>, Tiles<Math, Features, kNarrowWarps, 128>,
+             Tiles<Math, Features, kNarrowWarps, 256>, Tiles<Math, Features, kWideWarps, 64>,
+             Tiles<Math, Features, kWideWarps, 128>, Tiles<Math, Features, kWideWarps, 256>>>;
 
 struct Params {
   Problem problem;

@@ -28,6 +28,7 @@ template <class Tiles>
 class PartOfJob {
   using Element = typename Tiles::Element;
   using Math = typename Tiles::Math;
+  using Features = typename Tiles::Features;
   using Scores = typename Tiles::Scores;
   using Softmax = warp::OnlineSoftmax<Element, Scores, true>;
   using Out = mma::WeightedSum<Element, Tiles::kHeadSize>;
@@ -128,7 +129,8 @@ class PartOfJob {
     const auto add_bias = [&](Scores& own, float factor) {
       rows.add_bias(own, factor, first_key, visible);
     };
-    ScoreHook<Features>::score(warp::hook_tile(problem_, place, add_bias), scores[0], scale_);
+    ScoreHook<Features>::score(warp::hook_tile<Features>(problem_, place, add_bias), scores[0],
+                               scale_);
     if (needs_mask) warp::hide_scores<Features>(problem_, scores[0], visible, scale_);
 
     typename Softmax::Weights weights[1];

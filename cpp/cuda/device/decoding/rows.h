@@ -10,9 +10,11 @@
 
 namespace jax_attn::decoding {
 
-template <class Scores>
+template <class ScoresT>
 class ThreadRows {
  public:
+  using Scores = ScoresT;
+
   // Rows that are not live repeat the last that is. One that saw nothing would send its warp
   // through the softmax's slow branch in every step.
   JAX_ATTN_DEVICE ThreadRows(const Params& params, const Job& job, int key_head, int first_row)
@@ -30,8 +32,17 @@ class ThreadRows {
 
   // Of this thread's elements, in the tile of keys from `first_key`.
   struct Place {
+    using Scores = ScoresT;
+    static constexpr Side kHeld = Side::kQueries;
+
     const ThreadRows& rows;
     int first_key;
+
+    JAX_ATTN_DEVICE warp::PlacedFunction placed(const Function& function) const {
+      return {function, rows.job_.sequence.batch, 0};
+    }
+
+    JAX_ATTN_DEVICE warp::RowStarts row_starts() const { return {index(0, 0), index(1, 0)}; }
 
     JAX_ATTN_DEVICE ScoreIndex index(int row, int column) const {
       return {rows.job_.sequence.batch, rows.rows_[row].head, rows.rows_[row].query,

@@ -10,8 +10,6 @@
 
 namespace jax_attn::fp8 {
 
-using Features = Plain;
-
 using HeadSizes = TypeList<HeadSize<64>, HeadSize<128>>;
 
 template <int kHeadSize>

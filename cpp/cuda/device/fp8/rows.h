@@ -21,8 +21,6 @@ struct RowTotals {
   }
 };
 
-static_assert(!ScoreHook<Features>::kChangesScores, "these kernels call only the hook's masks");
-
 template <class Element, int kHeadSize>
 struct WarpRows {
   using Out = warp::Accumulator<kHeadSize>;
@@ -40,10 +38,13 @@ struct WarpRows {
                             operand);
   }
 
+  JAX_ATTN_DEVICE warp::ScoreTile<Scores, Side::kQueries> tile(int first_key) const {
+    return {call.problem, task.sequence, task.head, first_query(), first_key};
+  }
+
+  // What lies outside the band.
   JAX_ATTN_DEVICE void hide(Scores& scores, int first_key) const {
-    const warp::ScoreTile<Scores, Side::kQueries> tile{call.problem, task.sequence, task.head,
-                                                       first_query(), first_key};
-    warp::keep_only(scores, tile.template visible<Features>(false), -kInfinity);
+    warp::keep_only(scores, tile(first_key).in_band(), -kInfinity);
   }
 
   // Gives back the scales and the means. `out` then lacks only the division by the row's sum.

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/buffers.h"
+#include "core/feature_sets.h"
 #include "core/key_split.h"
 #include "cuda/device/kernel.h"
 #include "cuda/device/warp/sizes.h"
@@ -33,7 +34,8 @@ struct Merge : Kernel<gpu::MergeParams<Rows>, gpu::MergeStorage, gpu::MergeShape
   static constexpr bool kStartsEarly = true;
 };
 
-template <class Element>
+// Its Features matter only for a user's functions.
+template <class Element, class Features = General>
 struct FindCentres : Kernel<gpu::CentreParams, gpu::CentreStorage, gpu::kCentreThreads, 16> {};
 
 // Every query's RowStatistics, as two arrays of the log-sum-exp's shape. Either may be null.

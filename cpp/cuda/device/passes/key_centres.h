@@ -1,8 +1,9 @@
-// gpu/key_centres.h, with CUDA's conversions.
+// gpu/key_centres.h, with CUDA's conversions and a user's functions.
 #pragma once
 
 #include "cuda/device/passes/config.h"
 #include "cuda/device/passes/lanes.h"
+#include "cuda/device/scores/function.h"
 #include "cuda/device/warp/chunks.h"
 
 namespace jax_attn::passes {
@@ -23,10 +24,44 @@ struct Floats {
   }
 };
 
-template <class Element>
-JAX_ATTN_DEVICE void run_kernel(FindCentres<Element>, const gpu::CentreParams& params) {
+template <class Features>
+struct Functions {
+  JAX_ATTN_DEVICE static QueryBits narrow(const Problem& problem, const CentreTile& tile, int key,
+                                          QueryBits viewers) {
+    if constexpr (Features::may_have(kMaskFunction)) {
+      viewers &= those<typename Features::MaskCode>(problem.mask_function, tile, key,
+                                                    [](bool is_visible) { return is_visible; });
+    }
+    if constexpr (Features::may_have(kScoreFunction)) {
+      viewers &= those<typename Features::ScoreCode>(
+          problem.score_function, tile, key, [](float logit) { return logit > kMaskingLogit; });
+    }
+    return viewers;
+  }
+
+  // The tile's queries for which the function, of a score of zero, gives a result that `sees`.
+  template <class Code, class Sees>
+  JAX_ATTN_DEVICE static QueryBits those(const Function& function, const CentreTile& tile, int key,
+                                         Sees sees) {
+    const warp::PlacedFunction placed(function, tile.sequence().batch,
+                                      tile.sequence().queries.begin);
+    const ScoreIndex first{0, tile.head(), tile.queries().begin, key}, moved = placed.moved(first);
+    const auto of_key = placed.row<Code, Side::kKeys>(first);
+    QueryBits bits = 0;
+#pragma unroll 4
+    for (int i = 0; i < tile.queries().size(); ++i) {
+      const int query = op::add_s32(moved.query, i);
+      bits |= QueryBits{sees(of_key.result(query, op::sub_s32(query, moved.key), 0.0f))} << i;
+    }
+    return bits;
+  }
+};
+
+template <class Element, class Features>
+JAX_ATTN_DEVICE void run_kernel(FindCentres<Element, Features>, const gpu::CentreParams& params) {
   ptx::let_next_kernel_start();  // see beside_centres.h
-  gpu::find_centres<Lanes, Element, Floats>(params, ptx::shared_storage<gpu::CentreStorage>());
+  gpu::find_centres<Lanes, Element, Floats, Functions<Features>>(
+      params, ptx::shared_storage<gpu::CentreStorage>());
 }
 
 }  // namespace jax_attn::passes

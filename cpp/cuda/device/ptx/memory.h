@@ -25,6 +25,16 @@ JAX_ATTN_DEVICE T load_global(const T* address) {
   return __ldg(address);
 }
 
+// The compiler may merge equal ones of these, which it never does with `load_global`. The address
+// takes one instruction, where the compiler's own takes several if `array` is itself a sum.
+template <class T>
+JAX_ATTN_DEVICE T load_element(const T* array, uint32_t index) {
+  const T* address;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(address) : "r"(index), "n"(int{sizeof(T)}), "l"(array));
+  __builtin_assume(__isGlobal(address));
+  return *address;
+}
+
 JAX_ATTN_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -55,6 +65,16 @@ JAX_ATTN_DEVICE T load_shared(const T* address) {
 }
 
 JAX_ATTN_DEVICE int fetch_add(int* address, int value) { return atomicAdd(address, value); }
+
+// Sets a null pointer in shared memory, atomically. Says whether it now has this value.
+JAX_ATTN_DEVICE bool claim_shared(float** slot, float* value) {
+  using Bits = unsigned long long;
+  const Bits own = reinterpret_cast<Bits>(value);
+  const Bits before = atomicCAS(reinterpret_cast<Bits*>(slot), 0ull, own);
+  return before == 0 || before == own;
+}
+
+JAX_ATTN_DEVICE void add_shared(float* address, float value) { atomicAdd(address, value); }
 
 JAX_ATTN_DEVICE void reduce_add(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");

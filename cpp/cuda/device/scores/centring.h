@@ -70,9 +70,10 @@ class HeldRowSums {
     });
   }
 
-  // `place` is what subtract_centres takes between `dq` and `excess`.
-  template <class Element, class Gradient, class... Place>
-  JAX_ATTN_DEVICE void correct(Gradient& dq, const Place&... place) {
+  template <class Element, class Gradient>
+  JAX_ATTN_DEVICE void correct(Gradient& dq, const Problem& problem, const BackwardBuffers& buffers,
+                               const Sequence& sequence, int head, int first_query,
+                               int first_channel) {
 #pragma unroll
     for (RowSums& sums : rows_) {
       sums.d_scores = quad_sum(sums.d_scores);
@@ -80,7 +81,17 @@ class HeldRowSums {
         sums.slopes = {quad_sum(sums.slopes.lost), quad_sum(sums.slopes.slope)};
     }
     subtract_centres<Element>(
-        dq, place..., [&](const CentredRow& row, int i) { return row.excess_after(rows_[i]); });
+        dq, problem, buffers, sequence, head, first_query, first_channel,
+        [&](const CentredRow& row, int i) { return row.excess_after(rows_[i]); });
+    if constexpr (Features::may_have(kScoreFunction)) {
+      ptx::sync_warp();  // the whole quad has read what one lane now overwrites
+#pragma unroll
+      for (int i = 0; i < kThreadRows; ++i) {
+        const int query = first_query + fragment_row(i);
+        if (lane_in_quad() == 0 && sequence.visibility.live_rows().contains(query))
+          CentredRow(problem, buffers, sequence, head, query).keep(rows_[i]);
+      }
+    }
   }
 
  private:

@@ -11,11 +11,19 @@ namespace jax_attn::warp {
 
 // A Tile of the score hook. `place()` gives a ScoreTile or its like, and is called only by a mod
 // that needs positions. `add_bias(scores, factor)` is the kernel's own, as some stage the bias.
-template <class Place, class AddBias>
+template <class Place, class AddBias, class ScoreFunction>
 struct HookTile {
   const Problem& problem;
   Place place;
   AddBias add_bias;
+  ScoreFunction function;  // a TileFunction, or Absent
+
+  template <class Code, class Scores>
+  JAX_ATTN_DEVICE void apply_function(Scores& scores, float factor) const {
+    scores.for_each([&](float& score, int row, int column) {
+      score = function.result(row, column, score * factor);
+    });
+  }
 
   template <class Scores, class Visit>
   JAX_ATTN_DEVICE void for_each_score(Scores& scores, Visit visit) const {
@@ -34,10 +42,15 @@ struct HookTile {
   }
 };
 
-template <class Place, class AddBias>
-JAX_ATTN_DEVICE HookTile<Place, AddBias> hook_tile(const Problem& problem, Place place,
-                                                   AddBias add_bias) {
-  return {problem, place, add_bias};
+template <class Features, class Place, class AddBias>
+JAX_ATTN_DEVICE auto hook_tile(const Problem& problem, Place place, AddBias add_bias) {
+  if constexpr (Features::may_have(kScoreFunction)) {
+    using Own = TileFunction<typename Features::ScoreCode, decltype(place())>;
+    return HookTile<Place, AddBias, Own>{
+        problem, place, add_bias, {problem.score_function, place()}};
+  } else {
+    return HookTile<Place, AddBias, Absent>{problem, place, add_bias, {}};
+  }
 }
 
 // What is left to multiply the hook's results with.

@@ -1,4 +1,4 @@
-// Which of a warp's scores count: by the band, the segment ids, the mask and dropout.
+// Which of a warp's scores count: by the band, the segment ids, the masks and dropout.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 #include "core/problem.h"
 #include "core/score_hook.h"
 #include "cuda/device/ptx/memory.h"
+#include "cuda/device/scores/function.h"
 #include "cuda/device/warp/fragment.h"
 
 namespace jax_attn::warp {
@@ -40,8 +41,11 @@ JAX_ATTN_DEVICE uint32_t own_columns_in(Interval positions) {
 }
 
 // The place of a warp's `Scores`, whose rows are of `kSide`. It may overhang the sequence.
-template <class Scores, Side kSide>
+template <class ScoresT, Side kSide>
 struct ScoreTile {
+  using Scores = ScoresT;
+  static constexpr Side kHeld = kSide;
+
   const Problem& problem;
   const Sequence& sequence;
   int head;
@@ -52,7 +56,8 @@ struct ScoreTile {
   template <class Features>
   JAX_ATTN_DEVICE ElementBits visible(bool is_partial) const {
     ElementBits bits = in_band();
-    if (Features::may_have(kPattern) && is_partial) ScoreHook<Features>::visible(*this, bits);
+    if (Features::may_have(kPattern | kMaskFunction) && is_partial)
+      ScoreHook<Features>::visible(*this, bits);
     return bits;
   }
 
@@ -74,12 +79,29 @@ struct ScoreTile {
   JAX_ATTN_DEVICE void keep_own_segment(ElementBits& bits) const { bits = bits & in_segment(); }
   JAX_ATTN_DEVICE void keep_unmasked(ElementBits& bits) const { bits = bits & in_mask(); }
 
+  template <class Code>
+  JAX_ATTN_DEVICE void keep_by_function(ElementBits& bits) const {
+    bits = bits & TileFunction<Code, ScoreTile>(problem.mask_function, *this).visible();
+  }
+
+  JAX_ATTN_DEVICE PlacedFunction placed(const Function& function) const {
+    return {function, sequence.batch, sequence.queries.begin};
+  }
+
   // Of this thread's element.
   JAX_ATTN_DEVICE ScoreIndex index(int row, int column) const {
     const int held = first_row + fragment_row(row);
     const int streamed = own_first_column() + Scores::column_offset(column);
     return kSide == Side::kQueries ? ScoreIndex{sequence.batch, head, held, streamed}
                                    : ScoreIndex{sequence.batch, head, streamed, held};
+  }
+
+  // From one reading of the lane's number, so that the compiler knows how far apart they are.
+  JAX_ATTN_DEVICE RowStarts row_starts() const {
+    const ScoreIndex upper = index(0, 0);
+    ScoreIndex lower = upper;
+    (kSide == Side::kQueries ? lower.query : lower.key) += kRows / kThreadRows;
+    return {upper, lower};
   }
 
   JAX_ATTN_DEVICE ElementBits in_band() const {

@@ -22,26 +22,33 @@ struct QueryStatistics {
   PerQuery delta;
 };
 
-// With a bias, the normaliser is only the log-sum-exp's remainder, and the rest goes first.
+// Where logits may be far, the normaliser is only the log-sum-exp's remainder, and the rest goes
+// first.
 template <class Scores, class Loaded>
 JAX_ATTN_DEVICE void subtract_log_sum(Scores& logits, const Loaded& lse) {
   logits.for_each([&](float& logit, int row, int column) {
-    logit -= RowStatistics::bias_reference(lse.at(row, column));
+    logit -= RowStatistics::far_reference(lse.at(row, column));
   });
 }
 
-// Both of those steps, straight from global memory.
+// The same, straight from global memory.
+template <class Scores, Side kSide>
+JAX_ATTN_DEVICE void subtract_log_sum(Scores& logits, const ScoreTile<Scores, kSide>& tile,
+                                      const float* lse) {
+  if constexpr (kSide == Side::kQueries) {
+    subtract_log_sum(logits, PerRow::read(lse, tile));
+  } else {
+    ColumnValues<Scores::kThreadColumns> loaded;
+    tile.load_columns(lse + tile.problem.row_offset(tile.sequence, tile.head), loaded.own);
+    subtract_log_sum(logits, loaded);
+  }
+}
+
 template <class Scores, Side kSide>
 JAX_ATTN_DEVICE void add_bias_less_log_sum(Scores& scores, const ScoreTile<Scores, kSide>& tile,
                                            float scale, const float* lse) {
   add_bias(scores, tile, scale);
-  if constexpr (kSide == Side::kQueries) {
-    subtract_log_sum(scores, PerRow::read(lse, tile));
-  } else {
-    ColumnValues<Scores::kThreadColumns> loaded;
-    tile.load_columns(lse + tile.problem.row_offset(tile.sequence, tile.head), loaded.own);
-    subtract_log_sum(scores, loaded);
-  }
+  subtract_log_sum(scores, tile, lse);
 }
 
 // What a kernel does in the course of SoftmaxGradient. These are for products that have finished,
@@ -76,6 +83,7 @@ struct SoftmaxGradient {
   QueryStatistics<PerQuery> statistics;
   Products products;
   Tile tile;
+  const float* far_log_sums;  // with a score function, unless no row of the call is far
 
   // Turns the scores into P, less what dropout removed and without its gain, and dP into dS.
   // With a nonlinear mod, `slope_terms` gets each element's terms of the SlopeSums.
@@ -111,6 +119,22 @@ struct SoftmaxGradient {
   }
 
  private:
+  // Its slope needs the score, so it is applied only when that is taken.
+  static constexpr bool kHasNonlinearFunction = Features::may_have(kNonlinearFunction);
+
+  // What an element's slope is derived from.
+  JAX_ATTN_DEVICE float slope_source(const Scores& scores, int row, int column) const {
+    if constexpr (kHasNonlinearFunction) {
+      return tile.function.slope(row, column, scores.at(row, column) * scale);
+    } else {
+      return scores.at(row, column);
+    }
+  }
+
+  JAX_ATTN_DEVICE float slope_from(float source) const {
+    return kHasNonlinearFunction ? source : Hook::slope(problem, source);
+  }
+
   JAX_ATTN_DEVICE float gain() const {
     return Features::may_have(kDropout) ? problem.dropout.gain * range_gain : range_gain;
   }
@@ -130,14 +154,15 @@ struct SoftmaxGradient {
   JAX_ATTN_DEVICE void differentiate_with_slope(Scores& scores, Scores& d_weights,
                                                 SlopeTerms slope_terms) const {
     products.finish_scores();
-    Hook::template apply<ModKind::kNonlinear>(tile, scores, scale);
+    if constexpr (!kHasNonlinearFunction)
+      Hook::template apply<ModKind::kNonlinear>(tile, scores, scale);
     const auto delta = finish_weight_gradient();
     if (Features::has_dropout(problem)) keep_only(d_weights, kept, 0.0f);
     d_weights.for_each(
         [&](float& value, int row, int column) { value = value * gain() - delta.at(row, column); });
     if constexpr (std::is_same_v<SlopeTerms, IgnoreSlopeTerms>) {
       weigh_with_slope<kOf>(scores, d_weights);
-    } else if constexpr (Features::may_have(kBias | kDropout)) {
+    } else if constexpr (Features::may_have(kBias | kDropout | kNonlinearFunction)) {
       weigh_with_slope_terms</*kIsMasked=*/true>(scores, d_weights, slope_terms);
       if (Hook::is_nonlinear(problem)) slope_terms.finish();
     } else {
@@ -159,7 +184,7 @@ struct SoftmaxGradient {
   JAX_ATTN_DEVICE void weigh_with_slope(Scores& scores, Scores& d_weights) const {
     if (Hook::is_nonlinear(problem) && kOf == GradientOf::kScaledScores) {
       d_weights.for_each([&](float& value, int row, int column) {
-        value *= Hook::slope(problem, scores.at(row, column));
+        value *= slope_from(slope_source(scores, row, column));
       });
     }
     to_weights(scores, statistics.normaliser.template load<Scores>());
@@ -174,15 +199,15 @@ struct SoftmaxGradient {
         copy;
     const auto& results = copy;
     if (Hook::is_nonlinear(problem)) {
-      scores.for_each(
-          [&](float result, int row, int column) { copy[column * kThreadRows + row] = result; });
+      scores.for_each([&](float, int row, int column) {
+        copy[column * kThreadRows + row] = slope_source(scores, row, column);
+      });
     }
     to_weights(scores, statistics.normaliser.template load<Scores>());
     d_weights.for_each([&](float& value, int row, int column) { value *= scores.at(row, column); });
     if (!Hook::is_nonlinear(problem)) return;
     d_weights.for_each([&](float& value, int row, int column) {
-      const float slope = Hook::slope(problem, results[column * kThreadRows + row]),
-                  unsloped = value;
+      const float slope = slope_from(results[column * kThreadRows + row]), unsloped = value;
       value *= slope;
       slope_terms.template add<kIsMasked>(row, column,
                                           {unsloped - value, scores.at(row, column) * slope});
@@ -191,7 +216,13 @@ struct SoftmaxGradient {
 
   template <class Loaded>
   JAX_ATTN_DEVICE void to_weights(Scores& scores, const Loaded& normaliser) const {
+    if constexpr (kHasNonlinearFunction)
+      Hook::template apply<ModKind::kNonlinear>(tile, scores, scale);
     Hook::template apply<ModKind::kAdditive>(tile, scores, scale);
+    if constexpr (Features::may_have(kScoreFunction)) {
+      if (ptx::any_lane(far_log_sums != nullptr))
+        subtract_log_sum(scores, tile.place(), far_log_sums);
+    }
     const float factor = Hook::factor(problem, scale) * kLog2E;
     scores.for_each([&](float& value, int row, int column) {
       value = ptx::exp2(ptx::fma(value, factor, -normaliser.at(row, column)));
@@ -215,11 +246,13 @@ struct SoftmaxGradient {
 
 template <class Features, class Scores, class PerQuery, class Tile,
           class Products = FinishedProducts>
-JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, float scale, float range_gain,
-                                      ElementBits kept, const QueryStatistics<PerQuery>& statistics,
-                                      Tile tile, Products products = {}) {
+JAX_ATTN_DEVICE auto softmax_gradient(const Problem& problem, const BackwardBuffers& buffers,
+                                      float scale, float range_gain, ElementBits kept,
+                                      const QueryStatistics<PerQuery>& statistics, Tile tile,
+                                      Products products = {}) {
+  const bool is_far = Features::may_have(kScoreFunction) && buffers.uses_remainders();
   return SoftmaxGradient<Features, Scores, PerQuery, Products, Tile>{
-      problem, scale, range_gain, kept, statistics, products, tile};
+      problem, scale, range_gain, kept, statistics, products, tile, is_far ? buffers.lse : nullptr};
 }
 
 }  // namespace jax_attn::warp

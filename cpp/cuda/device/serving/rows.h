@@ -41,8 +41,11 @@ JAX_ATTN_DEVICE void prefetch_queries(const Params& params, const ServingTask& t
 
 // The place of a warp's scores. Rows past the task's repeat its last: one that saw nothing would
 // send the warp through the softmax's slow branch in every step.
-template <class Scores>
+template <class ScoresT>
 struct RowTile {
+  using Scores = ScoresT;
+  static constexpr Side kHeld = Side::kQueries;
+
   const Problem& problem;
   const ServingTask& task;
   int first_row;
@@ -62,7 +65,7 @@ struct RowTile {
   template <class Features>
   JAX_ATTN_DEVICE void make_logits(Scores& scores, float scale, Interval unmasked) const {
     ScoreHook<Features>::score(
-        warp::hook_tile(problem, [&] { return *this; }, Absent{}), scores, scale);
+        warp::hook_tile<Features>(problem, [&] { return *this; }, Absent{}), scores, scale);
     if (unmasked.contains(Interval::of_size(first_key, Scores::kColumns))) return;
     warp::ElementBits visible{{in_band(0), in_band(1)}};
     if (first_key + Scores::kColumns > ptx::uniform(task.request.first_drafted))
@@ -76,6 +79,12 @@ struct RowTile {
         problem, task.key_head,
         lesser(task.rows.begin + first_row + warp::fragment_row(row), task.rows.end - 1));
     return {task.request.sequence, own.head, own.query - task.request.first_query, key_of(column)};
+  }
+
+  JAX_ATTN_DEVICE warp::RowStarts row_starts() const { return {index(0, 0), index(1, 0)}; }
+
+  JAX_ATTN_DEVICE warp::PlacedFunction placed(const Function& function) const {
+    return {function, task.request.entry, task.request.first_query};
   }
 
   JAX_ATTN_DEVICE void keep_drafted(warp::ElementBits& visible) const {

@@ -243,9 +243,9 @@ class BackwardBlock {
     };
     const warp::QueryStatistics<std::conditional_t<kHoldsKeys, warp::PerColumn<>, warp::PerRow>>
         statistics{per_query(kNormaliser, fragment, stage), per_query(kDelta, fragment, stage)};
-    warp::softmax_gradient<Features, Scores>(params_.problem, scale_, gain_,
+    warp::softmax_gradient<Features, Scores>(params_.problem, params_.buffers, scale_, gain_,
                                              tile.template kept<Features>(), statistics,
-                                             warp::hook_tile(
+                                             warp::hook_tile<Features>(
                                                  params_.problem, [&] { return tile; }, add_bias))
         .differentiate(scores, d_weights, slope_terms(fragment, head, step));
   }

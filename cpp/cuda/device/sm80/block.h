@@ -29,6 +29,7 @@ JAX_ATTN_DEVICE void for_each_step(const gpu::WorkList& work, const gpu::Task& t
   gpu::Step next;
   const auto load_next = [&](int stage) {
     next = stream.take_last();
+    if (Tiles::Features::is_partial(false)) next.partial = true;
     with_raggedness((next.first | first_row) < 0,
                     [&](auto is_ragged) { load(next, stage, is_ragged); });
   };

@@ -16,7 +16,14 @@ namespace jax_attn::sm80 {
 
 using namespace mma;
 
-enum class Pass { kForward, kQueryGradient, kKeyGradient, kAllGradients, kAllGradientsLarge };
+enum class Pass {
+  kForward,
+  kQueryGradient,
+  kKeyGradient,
+  kAllGradients,
+  kAllGradientsLarge,
+  kCaptureGradients
+};
 
 // Shared memory bounds the tiles by the bytes of a row, and the registers by its channels. Two
 // fragments a warp halve the reads of streamed tiles, which are what mma.sync waits for.
@@ -58,7 +65,13 @@ constexpr Geometry all_gradients_geometry(int row_bytes, bool is_large) {
   return is_large ? Geometry{8, 1, 64, 2, 1, 1} : Geometry{4, 1, 32};
 }
 
+// These leave shared memory to the sums.
+constexpr Geometry capture_gradients_geometry(int row_bytes) {
+  return row_bytes <= 256 ? Geometry{4, 1, 32} : Geometry{2, 1, 16, row_bytes <= 512 ? 2 : 1};
+}
+
 constexpr Geometry geometry_of(Pass pass, int row_bytes, int channels) {
+  if (pass == Pass::kCaptureGradients) return capture_gradients_geometry(row_bytes);
   if (pass == Pass::kForward) return forward_geometry(row_bytes);
   if (pass == Pass::kQueryGradient) return query_gradient_geometry(row_bytes);
   if (pass == Pass::kKeyGradient) return key_gradient_geometry(row_bytes, channels);
@@ -126,6 +139,18 @@ JAX_ATTN_INLINE constexpr auto variants_of() {
   }
 }
 
+template <Pass kPass, class Math>
+JAX_ATTN_INLINE constexpr auto per_call_variants_of() {
+  if constexpr (kPass == Pass::kAllGradients) {
+    return TypeList<Tiles<kPass, Math, PerCall, 64>,
+                    Tiles<Pass::kAllGradientsLarge, Math, PerCall, 128>,
+                    Tiles<kPass, Math, PerCall, 128>>{};
+  } else {
+    return TypeList<Tiles<kPass, Math, PerCall, 64>, Tiles<kPass, Math, PerCall, 128>,
+                    Tiles<kPass, Math, PerCall, 256>>{};
+  }
+}
+
 struct ForwardParams {
   Problem problem;
   ForwardBuffers buffers;
@@ -171,6 +196,13 @@ struct BackwardStorage;
 template <class Tiles>
 struct Backward : Kernel<BackwardParams<Tiles>, BackwardStorage<Tiles>, Tiles::kThreads,
                          Tiles::kResidentBlocks> {};
+
+template <class Tiles>
+struct CaptureStorage;
+
+template <class Tiles>
+struct SumCaptureGradients : Kernel<BackwardParams<Tiles>, CaptureStorage<Tiles>, Tiles::kThreads,
+                                    Tiles::kResidentBlocks> {};
 
 struct FinishParams {
   Problem problem;

@@ -27,7 +27,7 @@ class ForwardBlock {
   using Math = typename Tiles::Math;
   using Scores = typename Tiles::Scores;
   using Features = typename Tiles::Features;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(kBias)>;
+  using Softmax = warp::SoftmaxFor<Element, Scores, Features>;
   using Out = WeightedSum<Element, Tiles::kValueSize>;
   static constexpr int kFragments = Tiles::kFragments;
 
@@ -111,7 +111,8 @@ class ForwardBlock {
           warp::add_bias(own, place(), factor);
         }
       };
-      ScoreHook<Features>::score(warp::hook_tile(problem, place, add_bias), scores[i], raw_scale_);
+      ScoreHook<Features>::score(warp::hook_tile<Features>(problem, place, add_bias), scores[i],
+                                 raw_scale_);
     }
 
     // Most steps take this one branch around all that is rare.

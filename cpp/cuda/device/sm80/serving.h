@@ -40,7 +40,7 @@ class ServingRun {
   using Features = typename Tiles::Features;
   using Storage = ServingStorage<Tiles>;
   using Scores = warp::Accumulator<Tiles::kStreamed>;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, false>;
+  using Softmax = warp::SoftmaxFor<Element, Scores, Features>;
   using RowTile = serving::RowTile<Scores>;
 
  public:

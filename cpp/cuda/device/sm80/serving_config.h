@@ -10,11 +10,11 @@
 namespace jax_attn::sm80 {
 
 // Each of four warps holds 16 rows. A head smaller than its tile loads with zeros.
-template <class MathT, int kHeadSizeT>
+template <class MathT, int kHeadSizeT, class FeaturesT>
 struct ServingTiles {
   using Math = MathT;
   using Element = typename Math::Element;
-  using Features = Serving;
+  using Features = FeaturesT;
 
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kHeadSize;
   static constexpr int kWarps = 4, kHeld = kWarps * warp::kRows;
@@ -26,11 +26,12 @@ struct ServingTiles {
   static constexpr int kMaxResidentBlocks = 2;
 };
 
-template <class Math>
+template <class Math, class Features = Serving>
 using ServingVariants = std::conditional_t<
     std::is_same_v<typename Math::Element, float>,
-    TypeList<ServingTiles<Math, 64>, ServingTiles<Math, 128>>,
-    TypeList<ServingTiles<Math, 64>, ServingTiles<Math, 128>, ServingTiles<Math, 256>>>;
+    TypeList<ServingTiles<Math, 64, Features>, ServingTiles<Math, 128, Features>>,
+    TypeList<ServingTiles<Math, 64, Features>, ServingTiles<Math, 128, Features>,
+             ServingTiles<Math, 256, Features>>>;
 
 template <class Tiles>
 struct ServingStorage;

@@ -48,7 +48,7 @@ struct Heads {
 template <class Tiles, class FeaturesT = Plain>
 struct Variant : Tiles {
   using Features = FeaturesT;
-  static constexpr bool kMayHaveMap = Features::may_have(kPattern);
+  static constexpr bool kMayHaveMap = Features::may_have(kPattern | kMaskFunction);
   static constexpr bool kSplitsTail = false;
 
   JAX_ATTN_INLINE static constexpr gpu::TileShape shape() {

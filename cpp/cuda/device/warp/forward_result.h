@@ -38,6 +38,11 @@ class ForwardResult {
     if (has_row) ptx::store_global(buffers.lse + offset, own.total());
     if (has_row && Softmax::kIsExact && buffers.lse_remainder)
       ptx::store_global(buffers.lse_remainder + offset, own.remainder());
+    if constexpr (requires { softmax.largest_logit(0); }) {
+      const float largest[] = {softmax.largest_logit(0), softmax.largest_logit(1)};
+      if (has_row)
+        ptx::store_global(buffers.max_logits + offset, row == 0 ? largest[0] : largest[1]);
+    }
   }
 
   template <class Out>

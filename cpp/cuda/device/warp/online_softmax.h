@@ -6,6 +6,7 @@
 // anyway, so most tiles search for no maximum and leave the output unscaled.
 #pragma once
 
+#include "core/feature_sets.h"
 #include "core/softmax.h"
 #include "cuda/device/ptx/math.h"
 #include "cuda/device/warp/fragment.h"
@@ -30,8 +31,18 @@ JAX_ATTN_DEVICE float rounding_of_top_weight(float score, float factor, float re
 // One fused multiply-add scales a score and subtracts the reference. Under a bias of -1e9 or the
 // lowest float the scaled reference is too coarse for that, or overflows. So if `kMayBeFar`, rows
 // with such a reference raise it at every tile, and subtract it first.
-template <class Element, class Scores, bool kMayBeFar>
+template <class Element, class Scores, bool kMayBeFar, class Features = Plain>
 class OnlineSoftmax {
+  static constexpr bool kKeepsMaximum = Features::may_have(kMaxLogits);
+
+  // A far row makes its whole warp subtract first, and that must not change its neighbours' bits.
+  static constexpr bool kAlwaysSubtractsFirst = kMayBeFar && Features::may_have(kReproduciblePages);
+
+  // Under a term like ALiBi's, the logits rise with each tile until the diagonal. So after a rise
+  // the maximum is searched for at once, without a first pass whose weights would be thrown away.
+  static constexpr bool kFollowsRises =
+      Features::may_have(kScoreFunction) && !kAlwaysSubtractsFirst;
+
  public:
   using Weights = Operand<Element, Scores::kColumns>;
   static constexpr bool kIsExact = kMayBeFar;
@@ -52,6 +63,7 @@ class OnlineSoftmax {
 
   JAX_ATTN_DEVICE void absorb_first(const Scores& scores, Weights& weights) {
     start_at(scores);
+    follow_maxima(scores);
     float tile_sum[kThreadRows];
     exponentiate<kMayBeFar>(scores, weights, tile_sum);
 #pragma unroll
@@ -62,8 +74,16 @@ class OnlineSoftmax {
   template <class Out>
   JAX_ATTN_DEVICE void absorb(const Scores& scores, Weights& weights, Out& out) {
     float tile_sum[kThreadRows];
-    exponentiate<false>(scores, weights, tile_sum);
-    if (ptx::any_lane(ptx::max(tile_sum[0], tile_sum[1]) > kLargestSum || is_far(0) || is_far(1))) {
+    follow_maxima(scores);
+    bool must_raise = kFollowsRises && ptx::any_lane(is_rising_);
+    if (must_raise) {
+      tile_sum[0] = tile_sum[1] = kInfinity;
+    } else {
+      exponentiate<kAlwaysSubtractsFirst>(scores, weights, tile_sum);
+      must_raise =
+          ptx::any_lane(ptx::max(tile_sum[0], tile_sum[1]) > kLargestSum || is_far(0) || is_far(1));
+    }
+    if (must_raise) {
       raise_reference(scores, tile_sum, out);
       exponentiate<kMayBeFar>(scores, weights, tile_sum);
     }
@@ -96,13 +116,30 @@ class OnlineSoftmax {
     return sum == 0.0f ? 0.0f : ptx::reciprocal(sum);
   }
 
+  JAX_ATTN_DEVICE float largest_logit(int row) const
+    requires kKeepsMaximum
+  {
+    return quad_maximum(maxima_[row]) * scale_;
+  }
+
  private:
   // Of one thread's weights in one row of a tile. Far inside float16's range, and low enough that a
   // key that dominates its row becomes the reference, and so gets a weight that rounds exactly.
   static constexpr float kLargestSum = 256.0f;
 
+  // Where a row's maximum grows by this much a tile, most tiles would exceed kLargestSum.
+  static constexpr float kSteepCorrection = 1.0f / 8;
+
   // A base-2 logit that float32 rounds by less than 1e-5.
   static constexpr float kFar = 128.0f;
+
+  JAX_ATTN_DEVICE void follow_maxima(const Scores& scores) {
+    if constexpr (kKeepsMaximum) {
+#pragma unroll
+      for (int row = 0; row < kThreadRows; ++row)
+        maxima_[row] = ptx::max(maxima_[row], scores.largest_in_row(row));
+    }
+  }
 
   // The reference is a score if it may be far, and otherwise a base-2 logit.
   JAX_ATTN_DEVICE float as_logit(float reference) const {
@@ -152,12 +189,19 @@ class OnlineSoftmax {
       sum_[row] = sum_[row] * corrections[row] + (rises ? share_of_rounding(top, row) : 0.0f);
     }
     out.scale_rows(corrections);
+    is_rising_ = ptx::min(corrections[0], corrections[1]) < kSteepCorrection;
   }
 
   float factor_;
   float scale_;
   float reference_[kThreadRows] = {kInitialMaximum, kInitialMaximum};
   float sum_[kThreadRows] = {};  // of this thread's columns only, until `finish`
+  float maxima_[kThreadRows] = {-kInfinity, -kInfinity};  // likewise, and only if it keeps them
+  bool is_rising_ = false;
 };
+
+template <class Element, class Scores, class Features>
+using SoftmaxFor =
+    OnlineSoftmax<Element, Scores, Features::may_have(kBias | kScoreFunction), Features>;
 
 }  // namespace jax_attn::warp

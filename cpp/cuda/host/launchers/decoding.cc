@@ -65,13 +65,13 @@ bool decoding_forward(const Problem& problem, const ForwardBuffers& buffers, Con
       problem.queries * problem.group_size() > decoding::kNarrowWarps * warp::kRows;
   const auto fits = [&]<class Tiles>(Tiles) {
     return (Tiles::kWarps == decoding::kWideWarps) == is_wide &&
-           problem.widest_head() <= Tiles::kHeadSize;
+           problem.widest_head() <= Tiles::kHeadSize && Tiles::Features::serves(problem);
   };
   bool is_launched = false;
   with_arithmetic(problem, [&]<class Math>(Math) {
-    with_variant(decoding::Variants<Math>{}, fits, [&]<class Tiles>(Tiles) {
-      is_launched = launch<Tiles>(problem, buffers, context);
-    });
+    with_variant(
+        decoding::Variants<Math>{} + decoding::Variants<Math, PerCall>{}, fits,
+        [&]<class Tiles>(Tiles) { is_launched = launch<Tiles>(problem, buffers, context); });
   });
   return is_launched;
 }

@@ -62,12 +62,16 @@ bool launch(const Problem& problem, const ForwardBuffers& buffers, Context conte
 
 template <class Element, int kHeadSize>
 struct Sm90Loop {
-  static constexpr gpu::TileShape kShape = sm90::Fp8Variant<kHeadSize>::shape();
+  static constexpr gpu::TileShape kShape = sm90::Fp8Variant<kHeadSize, Plain>::shape();
 
   static void launch(const fp8::Call<kHeadSize>& call, const gpu::WorkList& work, int* counter,
                      const Context& context) {
-    context.launch_persistent<sm90::Fp8Forward<Element, kHeadSize>>(
-        work.size(), {call, share_out(work, counter, context)});
+    with_variant(
+        sm90::Fp8Features{}, [&](auto features) { return features.serves(call.problem); },
+        [&]<class Features>(Features) {
+          context.launch_persistent<sm90::Fp8Forward<Element, kHeadSize, Features>>(
+              work.size(), {call, share_out(work, counter, context)});
+        });
   }
 };
 

@@ -14,8 +14,11 @@
 
 namespace jax_attn::cuda {
 
+// What the dense kernels of Hopper and of the portable family take, as built or compiled per call.
+inline constexpr uint32_t kDenseFeatures = General::kAll | kPerCallFeatures;
+
 inline constexpr uint32_t kServingFeatures =
-    Serving::kAll | kPages | kReproducible | kCacheFeatures;
+    Serving::kAll | kScoreFunction | kPages | kReproducible | kCacheFeatures;
 inline constexpr Support kServingSupport{"CUDA serving", kServingFeatures, 256, kMaxPosition};
 inline constexpr Support kFloat32ServingSupport{"float32 CUDA serving", kServingFeatures | kFloat32,
                                                 128, kMaxPosition};
@@ -24,30 +27,31 @@ bool sm80_serving(const Problem&, const ForwardBuffers&, Context);
 
 Plan append(const AppendCall&, const Context&);
 
-inline constexpr Support kDecodingSupport{"CUDA", General::kAll | kReproducible | kFloat32 | kPages,
-                                          256, kMaxPosition};
+inline constexpr Support kDecodingSupport{
+    "CUDA", General::kAll | kScoreFunction | kReproducible | kFloat32 | kPages, 256, kMaxPosition};
 bool decoding_forward(const Problem&, const ForwardBuffers&, Context);
 
-inline constexpr Support kSm80Support{"CUDA", General::kAll | kReproducible | kFloat32, 256,
+inline constexpr Support kSm80Support{"CUDA", kDenseFeatures | kReproducible | kFloat32, 256,
                                       kMaxPosition};
 bool sm80_forward(const Problem&, const ForwardBuffers&, Context);
 bool sm80_two_pass_backward(const Problem&, const BackwardBuffers&, Context);
 
-inline constexpr Support kSm80OnePassSupport{"one-pass", Patterned::kAll | Biased::kAll, 128,
-                                             kMaxPosition};
+inline constexpr Support kSm80OnePassSupport{
+    "one-pass", Biased::kAll | kAdditiveFunction | kMaskFunction | kBlockSummary, 128,
+    kMaxPosition};
 bool sm80_one_pass_backward(const Problem&, const BackwardBuffers&, Context);
 
 // Whether it has a variant for just this call's bias, which loads that through shared memory.
 bool sm80_stages_bias(const Problem&);
 
-inline constexpr Support kSm90ForwardSupport{"sm90", General::kAll | kReproducible, 256,
+inline constexpr Support kSm90ForwardSupport{"sm90", kDenseFeatures | kReproducible, 256,
                                              kMaxPosition};
 bool sm90_forward(const Problem&, const ForwardBuffers&, Context);
 
-inline constexpr Support kSm90BackwardSupport{"sm90", General::kAll, 256, kMaxPosition};
+inline constexpr Support kSm90BackwardSupport{"sm90", kDenseFeatures, 256, kMaxPosition};
 bool sm90_backward(const Problem&, const BackwardBuffers&, Context);
 
-inline constexpr Support kSm90TwoPassSupport{"sm90", General::kAll | kReproducible, 128,
+inline constexpr Support kSm90TwoPassSupport{"sm90", kDenseFeatures | kReproducible, 128,
                                              kMaxPosition};
 bool sm90_two_pass_backward(const Problem&, const BackwardBuffers&, Context);
 
@@ -60,9 +64,11 @@ bool sm100_backward(const Problem&, const BackwardBuffers&, Context);
 
 inline constexpr Support kFp8Support{"FP8", Plain::kAll | kFloat8 | kReproducible, 128,
                                      kMaxPosition};
-bool sm90_fp8_forward(const Problem&, const ForwardBuffers&, Context);
 bool sm100_fp8_forward(const Problem&, const ForwardBuffers&, Context);
 bool sm120_fp8_forward(const Problem&, const ForwardBuffers&, Context);
+
+inline constexpr Support kSm90Fp8Support{"FP8", kFp8Support.features | kPattern, 128, kMaxPosition};
+bool sm90_fp8_forward(const Problem&, const ForwardBuffers&, Context);
 
 void sm90_swiglu(const SwigluCall&, Context);
 void sm100_swiglu(const SwigluCall&, BlockScales, Context);

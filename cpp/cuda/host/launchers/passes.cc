@@ -95,8 +95,10 @@ void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
                       const Context& context) {
   if (!buffers.centring) return;
   with_element(problem.element_type, [&]<class Element>(Element) {
-    context.launch<passes::FindCentres<Element>>(CentreTile::count(problem),
-                                                 {problem, buffers.key, buffers.centring});
+    const gpu::CentreParams params{problem, buffers.key, buffers.centring};
+    PerCall::serves(problem)
+        ? context.launch<passes::FindCentres<Element, PerCall>>(CentreTile::count(problem), params)
+        : context.launch<passes::FindCentres<Element>>(CentreTile::count(problem), params);
   });
 }
 
@@ -112,12 +114,14 @@ passes::StatisticsArrays prepare_backward(const Problem& problem, const Backward
   return statistics;
 }
 
-void sum_bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
-                       passes::StatisticsArrays statistics, const Context& context) {
+void sum_further_gradients(const Problem& problem, const BackwardBuffers& buffers,
+                           passes::StatisticsArrays statistics, const Context& context) {
+  if (buffers.has_capture_gradients()) sum_capture_gradients(problem, buffers, statistics, context);
   if (!buffers.d_bias.data) return;
   with_arithmetic(problem, [&]<class Math>(Math) {
     with_variant(
-        bias_gradient::Variants{}, [&](auto features) { return features.serves(problem); },
+        bias_gradient::Variants{} + TypeList<PerCall>{},
+        [&](auto features) { return features.serves(problem); },
         [&]<class Features>(Features) {
           context.launch<bias_gradient::Sum<Math, Features>>(
               BiasGradientTile::count(buffers.d_bias), {problem, buffers, statistics});

@@ -72,8 +72,17 @@ void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
 passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
                                           Context& context);
 
-// If the call wants it. It needs both arrays of statistics.
-void sum_bias_gradient(const Problem& problem, const BackwardBuffers& buffers,
-                       passes::StatisticsArrays statistics, const Context& context);
+// Those of a bias or of a score function's captures. They need both arrays of statistics.
+inline bool has_further_gradients(const BackwardBuffers& buffers) {
+  return buffers.d_bias.data || buffers.has_capture_gradients();
+}
+
+// After the main kernels of any family, if the call has any.
+void sum_further_gradients(const Problem& problem, const BackwardBuffers& buffers,
+                           passes::StatisticsArrays statistics, const Context& context);
+
+// A portable kernel does that for the captures.
+void sum_capture_gradients(const Problem& problem, const BackwardBuffers& buffers,
+                           passes::StatisticsArrays statistics, Context context);
 
 }  // namespace jax_attn::cuda

@@ -105,7 +105,8 @@ Interval decode_if_quantised(const Problem& problem, const ForwardBuffers& buffe
   const CacheFormat format = problem.key_quantisation.format;
   const bool may_have_more = problem.queries * problem.group_size() > decoding::kMostQuantisedRows;
   if (!problem.key_quantisation || format != problem.value_quantisation.format ||
-      problem.reproducible || problem.element_type == ElementType::kFloat32 ||
+      problem.reproducible || problem.score_function ||
+      problem.element_type == ElementType::kFloat32 ||
       (may_have_more && Request::per_entry(problem) == 1)) {
     return {0, INT_MAX};
   }
@@ -179,7 +180,8 @@ template <class Math>
 bool serve_in(const Problem& problem, const ForwardBuffers& buffers, const Context& context) {
   return serve(problem, buffers, context, [&](const Context& own, Interval rows) {
     with_variant(
-        sm80::ServingVariants<Math>{}, [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
+        sm80::ServingVariants<Math>{} + sm80::ServingVariants<Math, PerCall>{},
+        [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
         [&]<class Tiles>(Tiles) { launch_portable<Tiles>(problem, buffers, rows, own); });
   });
 }
@@ -194,9 +196,10 @@ bool sm90_serving(const Problem& problem, const ForwardBuffers& buffers, Context
   };
   return serve(problem, buffers, context, [&](const Context& own, Interval rows) {
     with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-      with_variant(sm90::ServingVariants{}, fits, [&]<class Tiles>(Tiles) {
-        launch_on_hopper<Element, Tiles>(problem, buffers, rows, own);
-      });
+      with_variant(sm90::ServingVariants{} + sm90::PerCallServingVariants{}, fits,
+                   [&]<class Tiles>(Tiles) {
+                     launch_on_hopper<Element, Tiles>(problem, buffers, rows, own);
+                   });
     });
   });
 }

@@ -17,11 +17,16 @@ bool fits(const Problem& problem, const Device& device) {
          Tiles::kSharedBytes <= device.block_shared_bytes;
 }
 
+template <Pass kPass, class Math>
+constexpr auto all_variants() {
+  return sm80::variants_of<kPass, Math>() + sm80::per_call_variants_of<kPass, Math>();
+}
+
 template <Pass kPass, class Visit>
 void with_tiles(const Problem& problem, const Device& device, Visit visit) {
   with_arithmetic(problem, [&]<class Math>(Math) {
     with_variant(
-        sm80::variants_of<kPass, Math>(),
+        all_variants<kPass, Math>(),
         [&]<class Tiles>(Tiles) { return fits<Tiles>(problem, device); }, visit);
   });
 }
@@ -61,7 +66,7 @@ void launch_one_pass(const Problem& problem, const BackwardBuffers& buffers, Con
   const int slots = TileSlots{problem, Side::kQueries, Tiles::kStreamed}.count();
   context.launch<sm80::FinishQueryGradient<Tiles>>(all_heads(problem) * slots,
                                                    {problem, sums, buffers, slots});
-  sum_bias_gradient(problem, buffers, statistics, context);
+  sum_further_gradients(problem, buffers, statistics, context);
 }
 
 // The sums of dQ pad each packed sequence to whole fragments, and memory is to follow the tokens.
@@ -70,6 +75,24 @@ bool pads_too_much(const Problem& problem) {
 }
 
 }  // namespace
+
+void sum_capture_gradients(const Problem& problem, const BackwardBuffers& buffers,
+                           passes::StatisticsArrays statistics, Context context) {
+  for (int i = 0; i < Function::kMaxCaptures; ++i) {
+    const Capture& own = problem.score_function.captures[i];
+    if (buffers.d_captures[i]) context.cleared(buffers.d_captures[i], own.elements(problem.batch));
+  }
+  with_arithmetic(problem, [&]<class Math>(Math) {
+    with_variant(
+        sm80::per_call_variants_of<Pass::kCaptureGradients, Math>(),
+        [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
+        [&]<class Tiles>(Tiles) {
+          const gpu::WorkList work = work_list_for<Tiles>(problem, context);
+          context.launch<sm80::SumCaptureGradients<Tiles>>(
+              work.size(), {problem, buffers, statistics, work, {}});
+        });
+  });
+}
 
 bool sm80_stages_bias(const Problem& problem) {
   using Tiles = sm80::Tiles<Pass::kForward, mma::Arithmetic<BFloat16>, Biased, 64>;
@@ -98,7 +121,7 @@ bool sm80_one_pass_backward(const Problem& problem, const BackwardBuffers& buffe
   bool is_launched = false;
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
     with_first(
-        sm80::variants_of<Pass::kAllGradients, mma::Arithmetic<Element>>(),
+        all_variants<Pass::kAllGradients, mma::Arithmetic<Element>>(),
         [&]<class Tiles>(Tiles) { return fits<Tiles>(problem, context.device); },
         [&]<class Tiles>(Tiles) {
           const auto launch = [&](Context own) { launch_one_pass<Tiles>(problem, buffers, own); };
@@ -117,7 +140,7 @@ bool sm80_two_pass_backward(const Problem& problem, const BackwardBuffers& buffe
   };
   with_tiles<Pass::kKeyGradient>(problem, context.device, launch);
   with_tiles<Pass::kQueryGradient>(problem, context.device, launch);
-  sum_bias_gradient(problem, buffers, statistics, context);
+  sum_further_gradients(problem, buffers, statistics, context);
   return true;
 }
 

@@ -47,7 +47,7 @@ class BackwardLauncher {
   BackwardLauncher(const Problem& problem, const BackwardBuffers& buffers, Context context)
       : problem_(problem), buffers_(buffers), context_(context) {
     buffers_.centring.is_taken_from_keys = Tiles::kCentresKeys;
-    statistics_ = Tiles::kOneSided || buffers.d_bias.data
+    statistics_ = Tiles::kOneSided || has_further_gradients(buffers)
                       ? take_statistics(problem, buffers, context_)
                       : passes::StatisticsArrays{.delta = buffers.delta};
     counter_ = context_.workspace.take<int>(1);
@@ -67,7 +67,7 @@ class BackwardLauncher {
       launch_all_gradients(best, trial);
     });
     launch_all_gradients(splits ? best : group, context_);
-    sum_bias_gradient(problem_, buffers_, statistics_, context_);
+    sum_further_gradients(problem_, buffers_, statistics_, context_);
   }
 
   // One kernel for dK and dV, and one for dQ. The second computes the scores and dP again, which
@@ -79,7 +79,7 @@ class BackwardLauncher {
     using QueryTiles = QueryGradientFor<Tiles>;
     launch_main<QueryTiles>({}, share_out(work_list<QueryTiles>(1, queries), counter_, context_),
                             context_);
-    sum_bias_gradient(problem_, buffers_, statistics_, context_);
+    sum_further_gradients(problem_, buffers_, statistics_, context_);
   }
 
  private:
@@ -166,14 +166,14 @@ class BackwardLauncher {
 // Calls `run(launcher)` for the first variant that fits. With small heads the work is in the bias,
 // which only the portable kernels load ahead.
 template <class Variants, class Run>
-bool with_launcher(const Problem& problem, const BackwardBuffers& buffers, const Context& context,
-                   Run run) {
+bool with_launcher(Variants variants, const Problem& problem, const BackwardBuffers& buffers,
+                   const Context& context, Run run) {
   if (context.chosen_family != kSm90 && sm80_stages_bias(problem)) return false;
   const auto fits = [&]<class Tiles>(Tiles) {
     return holds<Tiles>(problem) && !(Tiles::kCentresKeys && problem.is_part);
   };
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    with_variant(Variants{}, fits, [&]<class Tiles>(Tiles) {
+    with_variant(variants, fits, [&]<class Tiles>(Tiles) {
       run(BackwardLauncher<Element, Tiles>(problem, buffers, context));
     });
   });
@@ -183,14 +183,14 @@ bool with_launcher(const Problem& problem, const BackwardBuffers& buffers, const
 }  // namespace
 
 bool sm90_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
-  return with_launcher<BackwardVariants>(problem, buffers, context,
-                                         [](const auto& launcher) { launcher.run_one_pass(); });
+  return with_launcher(BackwardVariants{} + PerCallBackwardVariants{}, problem, buffers, context,
+                       [](const auto& launcher) { launcher.run_one_pass(); });
 }
 
 bool sm90_two_pass_backward(const Problem& problem, const BackwardBuffers& buffers,
                             Context context) {
-  return with_launcher<KeyGradientVariants>(
-      problem, buffers, context, [](const auto& launcher) { launcher.run_two_passes(); });
+  return with_launcher(KeyGradientVariants{} + PerCallKeyGradientVariants{}, problem, buffers,
+                       context, [](const auto& launcher) { launcher.run_two_passes(); });
 }
 
 }  // namespace jax_attn::cuda

@@ -88,7 +88,8 @@ class ForwardLauncher {
   void run() {
     if (Plain::serves(problem_)) return run_without_features();
     with_variant(
-        FeaturedForwardVariants{}, [&]<class Tiles>(Tiles) { return fits<Tiles>(problem_); },
+        FeaturedForwardVariants{} + PerCallForwardVariants{},
+        [&]<class Tiles>(Tiles) { return fits<Tiles>(problem_); },
         [&]<class Tiles>(Tiles) { run_with<Tiles>(); });
   }
 

@@ -7,7 +7,9 @@ namespace {
 
 [[maybe_unused]] constexpr cuda::KernelList kKernels(
     NarrowElements{}, fp8::HeadSizes{}, []<class Element, class Head>(Element, Head) {
-      cuda::add<Fp8Forward<Element, Head::kSize>>();
+      for_each_type(Fp8Features{}, []<class Features>(Features) {
+        cuda::add<Fp8Forward<Element, Head::kSize, Features>>();
+      });
     });
 
 }  // namespace

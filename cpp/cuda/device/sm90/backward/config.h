@@ -83,6 +83,12 @@ using KeyGradientVariants =
     TypeList<Variant<KeyGradients<Backward64>>, Variant<KeyGradients<Backward64Lean>, General>,
              Variant<KeyGradients<Backward128>>, Variant<KeyGradients<Backward128>, General>>;
 
+using PerCallBackwardVariants =
+    TypeList<Variant<Backward64Lean, PerCall>, Variant<Backward128, PerCall>,
+             Variant<Backward256, PerCall>>;
+using PerCallKeyGradientVariants = TypeList<Variant<KeyGradients<Backward64Lean>, PerCall>,
+                                            Variant<KeyGradients<Backward128>, PerCall>>;
+
 template <class KeyTiles>
 using QueryGradientFor = Variant<QueryGradient<KeyTiles::kHeadSize>, typename KeyTiles::Features>;
 

@@ -112,20 +112,20 @@ class BackwardOperations {
         ptx::uniform(contents.step.place.first) + Shape::first_score_column(consumer_);
     const ScoreTile tile = tile_at(contents.step.head, first_column);
     const warp::ElementBits kept = kept_by_dropout(contents, tile);
-    const bool is_partial = Tiles::kMayHaveMap && ptx::uniform(contents.step.place.partial);
+    const bool is_partial =
+        Tiles::kMayHaveMap && Features::is_partial(ptx::uniform(contents.step.place.partial));
     const bool needs_mask =
         is_partial || !unmasked_.contains(Interval::of_size(first_column, Shape::kScoreColumns));
     RunningProducts<kAfterScores, kAfterWeightGradient> products{
         scores, d_weights, tile, needs_mask, {}};
-    if (Tiles::kMayHaveMap && needs_mask)
-      products.visible = tile.template visible<Features>(is_partial);
+    if (kMasksAhead && needs_mask) products.visible = tile.template visible<Features>(is_partial);
 
     const auto add_bias = [tile, this](Scores& own, float factor) {
       warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
     };
     return warp::softmax_gradient<Features, Scores>(
-        params_.problem, scale_, gain_, kept, statistics(step),
-        warp::hook_tile(params_.problem, [tile] { return tile; }, add_bias), products);
+        params_.problem, params_.buffers, scale_, gain_, kept, statistics(step),
+        warp::hook_tile<Features>(params_.problem, [tile] { return tile; }, add_bias), products);
   }
 
   // Writes this warpgroup's part of a tile that both multiply with.
@@ -233,6 +233,10 @@ class BackwardOperations {
   using Statistics = typename ScratchFor<Tiles>::Statistics;
   using PerColumn = warp::PerColumn<Statistics::kArrays>;
 
+  // What is visible is worked out beside the products where that takes loads, or the slopes' sums
+  // need it.
+  static constexpr bool kMasksAhead = Tiles::kMayHaveMap || ScoreHook<Features>::kMayBeNonlinear;
+
   template <int kAfterScores, int kAfterWeightGradient>
   struct RunningProducts {
     static constexpr bool kLoadBeforeWaiting = Tiles::kPreloadStatistics;
@@ -240,7 +244,7 @@ class BackwardOperations {
     Scores& d_weights;
     ScoreTile tile;
     bool needs_mask;
-    warp::ElementBits visible;  // worked out beforehand where that takes loads
+    warp::ElementBits visible;  // if kMasksAhead
 
     JAX_ATTN_DEVICE void finish_scores() const { finish_products<kAfterScores>(scores); }
     JAX_ATTN_DEVICE void finish_weight_gradient() const {
@@ -249,8 +253,7 @@ class BackwardOperations {
 
     template <class... Results>
     JAX_ATTN_DEVICE void hide(Results&... results) const {
-      if (needs_mask)
-        warp::hide_gradient(Tiles::kMayHaveMap ? visible : tile.in_band(), results...);
+      if (needs_mask) warp::hide_gradient(kMasksAhead ? visible : tile.in_band(), results...);
     }
   };
 

@@ -64,9 +64,11 @@ struct BackwardScratch {
   }
 };
 
+// A kernel that is compiled for its call has the passes of the General one, and so its scratch.
 template <class Tiles>
 using ScratchFor =
-    BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize, Tiles::Features::may_have(kDropout)>;
+    BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize,
+                    Tiles::Features::may_have(kDropout) || Tiles::Features::kIsPerCall>;
 
 // What the backward pass reads of one side: queries with dO, or keys with values.
 struct SideMaps {

@@ -115,6 +115,10 @@ using FeaturedForwardVariants =
              Variant<Forward128Lean, Dropping>, Variant<Forward128Lean, General>,
              Variant<Forward256, Capped>, Variant<Forward256, General>>;
 
+using PerCallForwardVariants =
+    TypeList<Variant<Forward64Short, PerCall>, Variant<Forward128Lean, PerCall>,
+             Variant<Forward256, PerCall>>;
+
 struct ForwardParams {
   TensorMap query;
   TensorMap key;

@@ -23,7 +23,7 @@ class ForwardProducts {
   using Scores = Accumulator<Tiles::kStreamed>;
   using Weights = Operand<Element, Tiles::kStreamed>;
   using Out = Accumulator<Tiles::kValueSize>;
-  using Softmax = warp::OnlineSoftmax<Element, Scores, Features::may_have(kBias)>;
+  using Softmax = warp::SoftmaxFor<Element, Scores, Features>;
 
   JAX_ATTN_DEVICE ForwardProducts(Storage& shared, int consumer)
       : shared_(shared), consumer_(consumer) {}
@@ -133,7 +133,7 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
   JAX_ATTN_DEVICE warp::ElementBits finish_scores(Scores& scores, const gpu::Task& task,
                                                   gpu::Step step, bool is_last) {
     const int first_key = ptx::uniform(step.first);
-    const bool is_partial = Tiles::kMayHaveMap && ptx::uniform(step.partial);
+    const bool is_partial = Tiles::kMayHaveMap && Features::is_partial(ptx::uniform(step.partial));
     const bool needs_mask =
         is_partial || !unmasked_.contains(Interval::of_size(first_key, Tiles::kStreamed));
     const auto tile = [&] {
@@ -145,7 +145,7 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
     if (Tiles::kMayHaveMap && needs_mask) visible = tile().template visible<Features>(is_partial);
     const warp::ElementBits kept = tile().template kept<Features>();
 
-    const StagedBias bias = finish_product_and_release<kStillRunning>(scores, is_last);
+    StagedBias bias;
     const auto add_bias = [&](Scores& own, float factor) {
       if constexpr (Tiles::kStagesBias) {
         warp::add_bias(own, bias, factor);
@@ -153,7 +153,10 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
         warp::add_bias(own, tile(), factor);
       }
     };
-    ScoreHook<Features>::score(warp::hook_tile(problem_, tile, add_bias), scores, scale_);
+    const auto hook_tile = warp::hook_tile<Features>(problem_, tile, add_bias);
+
+    bias = finish_product_and_release<kStillRunning>(scores, is_last);
+    ScoreHook<Features>::score(hook_tile, scores, scale_);
     if (needs_mask) {
       warp::hide_scores<Features>(problem_, scores, Tiles::kMayHaveMap ? visible : tile().in_band(),
                                   scale_);

@@ -1,6 +1,8 @@
 // The tiles and parameters of the Hopper forward kernel in FP8.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/device/fp8/config.h"
 #include "cuda/device/sm90/config.h"
 
@@ -17,8 +19,12 @@ struct Fp8Tiles : Heads<kHeadSize> {
   static constexpr int kTilesBetweenPromotions = 7;
 };
 
-template <int kHeadSize>
-using Fp8Variant = Splitting<Variant<Fp8Tiles<kHeadSize>, fp8::Features>>;
+using Fp8Features = TypeList<Plain, Patterned>;
+
+template <int kHeadSize, class Features>
+using Fp8Variant =
+    std::conditional_t<std::is_same_v<Features, Plain>, Splitting<Variant<Fp8Tiles<kHeadSize>>>,
+                       Variant<Fp8Tiles<kHeadSize>, Features>>;
 
 template <class Tiles>
 using Fp8Roles = Roles<Tiles::kHeld / kWarpgroupRows>;
@@ -32,8 +38,9 @@ struct Fp8Params {
 template <class Tiles>
 struct Fp8Storage;
 
-template <class Element, int kHeadSize>
-struct Fp8Forward : PersistentKernel<Fp8Params<kHeadSize>, Fp8Storage<Fp8Variant<kHeadSize>>,
-                                     Fp8Roles<Fp8Variant<kHeadSize>>> {};
+template <class Element, int kHeadSize, class Features>
+struct Fp8Forward
+    : PersistentKernel<Fp8Params<kHeadSize>, Fp8Storage<Fp8Variant<kHeadSize, Features>>,
+                       Fp8Roles<Fp8Variant<kHeadSize, Features>>> {};
 
 }  // namespace jax_attn::sm90

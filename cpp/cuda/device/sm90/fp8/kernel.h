@@ -60,6 +60,8 @@ class Fp8Consumer {
       finish_products<0>(out_);
       if (done > 0) shared_.pipeline.release(item_ - 1);
 
+      const warp::ElementBits shown = shown_by_pattern(task);
+
       // What can be done without the scores is done beside their product.
       fp8::Scores scores;
       start_scores(scores, tile);
@@ -73,6 +75,8 @@ class Fp8Consumer {
       finish_products<0>(scores);
 
       if (needs_mask) rows(task).hide(scores, label.first_key);
+      if (Tiles::kMayHaveMap && ptx::any_lane(~(shown.rows[0] & shown.rows[1]) != 0))
+        warp::keep_only(scores, shown, -kInfinity);
       softmax.follow_maxima(scores, factors, out_);
       ping_pong_.wait();
       scores.pin();
@@ -86,6 +90,18 @@ class Fp8Consumer {
     shared_.pipeline.release(item_ - 1);
     if (steps > kPeriod) shared_.promoted.add_to(thread(), out_, softmax);
     return softmax;
+  }
+
+  // Of the present tile. Its loads take the registers that the scores will have.
+  JAX_ATTN_DEVICE warp::ElementBits shown_by_pattern(const gpu::Task& task) const {
+    if constexpr (Tiles::kMayHaveMap) {
+      const gpu::Step step = ptx::load_shared(&shared_.steps[shared_.pipeline.stage(item_)]);
+      if (ptx::uniform(step.partial))
+        return rows(task)
+            .tile(ptx::uniform(step.first))
+            .template visible<typename Tiles::Features>(true);
+    }
+    return {};
   }
 
   // The next product must overwrite the outputs.
@@ -138,10 +154,10 @@ class Fp8Consumer {
   Accumulator<kHeadSize> out_;  // since the last promotion
 };
 
-template <class Element, int kHeadSize>
-JAX_ATTN_DEVICE void run_kernel(Fp8Forward<Element, kHeadSize>,
+template <class Element, int kHeadSize, class Features>
+JAX_ATTN_DEVICE void run_kernel(Fp8Forward<Element, kHeadSize, Features>,
                                 const Fp8Params<kHeadSize>& params) {
-  using Tiles = Fp8Variant<kHeadSize>;
+  using Tiles = Fp8Variant<kHeadSize, Features>;
   run_specialised_block<Fp8Roles<Tiles>, Fp8Producer<Tiles>, Fp8Consumer<Element, Tiles>>(params);
 }
 

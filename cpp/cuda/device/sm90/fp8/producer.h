@@ -45,6 +45,7 @@ struct Fp8Storage {
   OnlyIf<!Tiles::kQueryInRegisters, fp8::Matrix<Tiles::kHeld, Tiles::kHeadSize>> queries;
   PromotedSums<Tiles::kHeadSize, kConsumerThreads> promoted;
   fp8::RowTerms row_terms[kConsumerThreads];
+  OnlyIf<Tiles::kMayHaveMap, gpu::Step[Tiles::kStages]> steps;
   Pipeline<Tiles::kStages> pipeline;
   WorkQueue queue;
 
@@ -71,14 +72,17 @@ class Fp8Producer {
  private:
   JAX_ATTN_DEVICE void load_tiles(const gpu::Task& task) {
     gpu::TileStream stream =
-        params_.work.list.template stream<false>(task, Tiles::shape(), task.head);
-    const auto* tile =
-        params_.call.tiles_of(task) + params_.call.quantised.tile_from(stream.take_last().first);
+        params_.work.list.template stream<Tiles::kMayHaveMap>(task, Tiles::shape(), task.head);
+    const auto* const tiles = params_.call.tiles_of(task);
 #pragma unroll 1
-    for (int left = task.steps; left > 0; --left, --tile, ++item_) {
+    for (int left = task.steps; left > 0; --left, ++item_) {
+      const gpu::Step step = stream.take_last();
+      const auto* const tile = tiles + params_.call.quantised.tile_from(step.first);
+      const int stage = shared_.pipeline.stage(item_);
       shared_.pipeline.acquire_after_loads(item_);
-      ptx::bulk_load(ptx::shared_address(&shared_.tiles[shared_.pipeline.stage(item_)]), tile,
-                     sizeof *tile, shared_.pipeline.publish_copies(item_, sizeof *tile));
+      if constexpr (Tiles::kMayHaveMap) shared_.steps[stage] = step;
+      ptx::bulk_load(ptx::shared_address(&shared_.tiles[stage]), tile, sizeof *tile,
+                     shared_.pipeline.publish_copies(item_, sizeof *tile));
     }
   }
 

@@ -45,6 +45,11 @@ using ServingVariants =
              ServingTiles<64, Drafting, true>, ServingTiles<128, Drafting, true>,
              ServingTiles<128, Serving, true>, ServingTiles<256, Serving, true>>;
 
+using PerCallServingVariants =
+    TypeList<ServingTiles<64, PerCall, false>, ServingTiles<128, PerCall, false>,
+             ServingTiles<256, PerCall, false>, ServingTiles<64, PerCall, true>,
+             ServingTiles<128, PerCall, true>, ServingTiles<256, PerCall, true>>;
+
 struct ServingParams {
   // Each has the whole array as one sequence, and boxes of Pages::kSizeMultiple tokens.
   TensorMap maps[serving::kSides];

@@ -47,6 +47,11 @@ T load_global(const T* address) {
   return sim::load(sim::Space::kGlobal, address);
 }
 
+template <class T>
+T load_element(const T* array, uint32_t index) {
+  return load_global(array + index);
+}
+
 inline void prefetch_to_l2(const void* address) {
   load_global(static_cast<const uint8_t*>(address));
 }
@@ -74,6 +79,8 @@ T load_shared(const T* address) {
 }
 
 int fetch_add(int* address, int value);
+bool claim_shared(float** slot, float* value);
+void add_shared(float* address, float value);
 void reduce_add(float2* address, float2 value);
 void reduce_add(float4* address, float4 value);
 
