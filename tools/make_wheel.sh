@@ -12,14 +12,13 @@ fi
 
 "${PYTHON:-python3}" -m venv --clear "$work/tools"
 PATH=$work/tools/bin:$PATH
-pip install -q build auditwheel patchelf
+pip install -q build wheel auditwheel patchelf
 if [[ $kind == sdist ]]; then
   exec python -m build --sdist
 fi
 
 readonly machine=${MACHINE:-$(uname -m)}
 if [[ $machine != "$(uname -m)" ]]; then
-  export _PYTHON_HOST_PLATFORM=linux-$machine
   export CMAKE_ARGS="-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=$machine"
 fi
 
@@ -37,6 +36,8 @@ export JAX_ATTN_PLATFORM=$kind JAX_ATTN_ARCHS=${JAX_ATTN_ARCHS:-all} JAX_ATTN_CU
 
 rm -rf "$work/plain" "$work/repaired"
 python -m build --wheel --outdir "$work/plain"
+# Tagged afterwards, as _PYTHON_HOST_PLATFORM would also make pip fetch the build's tools for Arm.
+python -m wheel tags --remove --platform-tag "linux_$machine" "$work"/plain/*.whl
 auditwheel repair --wheel-dir "$work/repaired" "$work"/plain/*.whl
 
 wheel=$(echo "$work"/repaired/*.whl)

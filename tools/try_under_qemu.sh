@@ -15,7 +15,8 @@ micromamba create -qy -p "$work/python" --platform linux-aarch64 -c conda-forge 
   --python-version 3.12 --only-binary :all: --platform=manylinux_2_{17,26,27,28}_aarch64 \
   --platform manylinux2014_aarch64 "$1" pytest jax==0.10.2 # 0.12 crashes in Debian 12's QEMU
 
-cp -r "$(dirname "$0")"/../{tests,tools,pyproject.toml} "$work"
+# Without the package's sources, but for the one that tools/nvrtc.py reads.
+(cd "$(dirname "$0")/.." && cp -r --parents tests tools pyproject.toml jax_attn/_backends/nvrtc.py "$work")
 cd "$work"
 export QEMU_LD_PREFIX=/usr/aarch64-linux-gnu LD_LIBRARY_PATH=$work/python/lib SAMPLE_SEED=0
 qemu-aarch64 -cpu neoverse-n1 python/bin/python -m pytest tests/cpu -k "not share_no_function"
