@@ -30,10 +30,10 @@ pytest.register_assert_rewrite("tests.cases")
 SHARES = {
     "simulated-sm80": (1 / 32, 1 / 8),
     "simulated-sm90": (1 / 16, 1 / 4),
-    "simulated-sm100": (1 / 16, 1),
+    "simulated-sm100": (1 / 16, 1 / 2),
     "simulated-sm103": (1 / 32, 1 / 4),
     "simulated-sm120": (1 / 8, 1),
-    "simulated-gfx942": (1 / 16, 1),
+    "simulated-gfx942": (1 / 16, 1 / 2),
 }
 BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 
