@@ -103,7 +103,7 @@ def as_logit(x, upper_half):
 
 @pytest.mark.parametrize("table", TABLES)
 def test_operations(backend, table):
-    """With one key, the log-sum-exp is the logit. A row has the operands, a head the operation."""
+    """With one key, the largest logit is the only one. Rows have operands, and heads operations."""
     dtype, numbers, operations, tolerance = TABLES[table]
     left, right = jnp.asarray(np.array(list(itertools.product(numbers, repeat=2))).astype(dtype).T)
 
@@ -124,17 +124,16 @@ def test_operations(backend, table):
 
     query = jnp.zeros((2, left.size, len(operations), 64), jnp.bfloat16)
     key = query[:, :1, :1]
-    _, got = jax_attn.attention_with_lse(
-        query, key, key, score_mod=score_mod, implementation="fused"
+    *_, got = jax_attn.attention_with_lse(
+        query, key, key, score_mod=score_mod, return_max_logits=True, implementation="fused"
     )
     with jax.default_device(jax.devices("cpu")[0]):
         given = np.asarray(left), np.asarray(right)
         results = [operation(*map(jnp.asarray, given)) for operation in operations]
         expected = [[as_logit(x, half) for x in results] for half in (False, True)]
-    to_base_2_and_back = 2 * np.finfo(np.float32).eps  # which no integer here is lost in
     np.testing.assert_allclose(
         got,
         np.transpose(expected, (0, 2, 1)),
-        rtol=tolerance + to_base_2_and_back,
+        rtol=tolerance,
         atol=tolerance / 1e3,
     )
