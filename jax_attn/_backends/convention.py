@@ -27,9 +27,7 @@ class Call(NamedTuple):
     operands: list[Any]  # arrays, or only their types
     results: list[Any]
     attributes: dict[str, Any]
-    aliases: dict[int, int] | None = (
-        None  # the operands that are updated in place, to their results
-    )
+    aliases: dict[int, int] | None = None  # from operands updated in place to their results
 
     def described(self, more_attributes: dict[str, Any]) -> Any:
         """As a device's `plan` takes it."""

@@ -118,15 +118,16 @@ class Builder:
             return operands[1 if numbers[0] else 2]
         if operation == "lt_s32" and self._magnitudes.keys() & set(operands):
             return self._two_sided(*operands)
-        if operation == "f32_from_s32" and self._magnitudes.get(operands[0]) in self._distances():
+        if operation == "f32_from_s32" and self._is_absolute_distance(operands[0]):
             # A float's magnitude costs the GPU no instruction. No distance is -2^31.
             return self.add("abs_f32", self(operation, self._magnitudes[operands[0]]))
         if operation in ("add_s32", "sub_s32", "mul_s32") and self._affine.keys() >= set(operands):
             return self._of_affine(operation, *operands)
         return self.add(operation, *operands)
 
-    def _distances(self) -> set[int]:
-        return {value for value, form in self._affine.items() if form in ((1, -1, 0), (-1, 1, 0))}
+    def _is_absolute_distance(self, value: int) -> bool:
+        inner = self._magnitudes.get(value)
+        return inner is not None and self._affine.get(inner) in ((1, -1, 0), (-1, 1, 0))
 
     def magnitude(self, value: int) -> int:
         result = self("max_s32", value, self("sub_s32", self.constant(0), value))
