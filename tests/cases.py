@@ -221,24 +221,28 @@ def assert_right(case, results=None, ignored=(), is_latent=False):
         if want is None:
             assert got is None, name
             continue
-        assert (got.shape, got.dtype) == (want.shape, plain_result.dtype), name
-        roundoff = _unit_roundoff(case, name, got.dtype)
-        got, plain_result = got.astype(np.float64), plain_result.astype(np.float64)
-        # Where nothing is seen the answer is exact: zero, -inf or the sink.
-        exact = np.broadcast_to(_sees_nothing(rules, name), want.shape)
-        np.testing.assert_array_equal(got[exact], want[exact], err_msg=name)
-        if exact.all():
-            continue
-        error, plain_error = (
-            np.abs(got[~exact] - want[~exact]),
-            np.abs(plain_result[~exact] - want[~exact]),
-        )
-        floor = size[~exact] * (roundoff + logit_roundoff)
-        assert _root_mean_square(error) <= (
-            2 * _root_mean_square(plain_error) + _root_mean_square(floor)
-        ), name
-        # The worst of many rounding errors lies some standard deviations out.
-        assert error.max() <= 2 * plain_error.max() + 3 * floor.max(), name
+        assert_array_is_right(case, rules, name, got, want, size, plain_result, logit_roundoff)
+
+
+def assert_array_is_right(case, rules, name, got, want, size, plain_result, logit_roundoff):
+    assert (got.shape, got.dtype) == (want.shape, plain_result.dtype), name
+    roundoff = _unit_roundoff(case, name, got.dtype)
+    got, plain_result = got.astype(np.float64), np.asarray(plain_result, np.float64)
+    # Where nothing is seen the answer is exact: zero, -inf or the sink.
+    exact = np.broadcast_to(_sees_nothing(rules, name), want.shape)
+    np.testing.assert_array_equal(got[exact], want[exact], err_msg=name)
+    if exact.all():
+        return
+    error, plain_error = (
+        np.abs(got[~exact] - want[~exact]),
+        np.abs(plain_result[~exact] - want[~exact]),
+    )
+    floor = size[~exact] * (roundoff + logit_roundoff)
+    assert _root_mean_square(error) <= (
+        2 * _root_mean_square(plain_error) + _root_mean_square(floor)
+    ), name
+    # The worst of many rounding errors lies some standard deviations out.
+    assert error.max() <= 2 * plain_error.max() + 3 * floor.max(), name
 
 
 def _unit_roundoff(case, name, dtype):

@@ -1,4 +1,4 @@
-// The arrays that the forward and the backward pass read and write, besides the problem's own.
+// The arrays that each pass reads and writes, besides the problem's own.
 #pragma once
 
 #include <cfloat>
@@ -130,6 +130,20 @@ struct BackwardBuffers {
     const float fixed = problem.scales ? 1.0f : problem.static_scale;
     return (query_gradient_scales ? query_gradient_scales[batch] : fixed) * inverse_of(gain(batch));
   }
+};
+
+// Forward-mode derivatives: from the tangents of the inputs to those of the results.
+struct TangentBuffers {
+  const void* query;
+  const void* key;
+  const void* value;
+  const void* out;
+  const float* lse;
+  const void* d_query;
+  const void* d_key;
+  const void* d_value;
+  void* d_out;
+  float* d_lse;
 };
 
 // What the softmax's gradient needs of one query.

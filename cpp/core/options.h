@@ -81,13 +81,14 @@ struct Options {
   int static_upper;
   float soft_cap;  // 0 for none
   float inverse_soft_cap;
-  bool reproducible;    // sums must not depend on the order in which blocks run
-  bool is_part;         // the keys are only some of those that gave the output
-  bool full_precision;  // float32 must not be rounded to TF32
-  bool quantises;       // the forward pass multiplies in FP8
-  bool heads_first;     // a page is (heads, tokens, head size)
-  bool selects_keys;    // the page table is a list of keys; see selection.h
-  uint32_t features;    // that the call has, by its options, its operands and its dtype
+  bool reproducible;     // sums must not depend on the order in which blocks run
+  bool is_part;          // the keys are only some of those that gave the output
+  bool full_precision;   // float32 must not be rounded to TF32
+  bool quantises;        // the forward pass multiplies in FP8
+  bool heads_first;      // a page is (heads, tokens, head size)
+  bool selects_keys;     // the page table is a list of keys; see selection.h
+  int longest_sequence;  // if not 0, no packed sequence has more queries or keys
+  uint32_t features;     // that the call has, by its options, its operands and its dtype
 
   // Names each field's attribute in the custom call. An optional one is zero where it is absent,
   // and turns its feature on where it is not zero.
@@ -103,6 +104,7 @@ struct Options {
     attributes.optional("fp8", quantises, kFloat8);
     attributes.optional("heads_first", heads_first, kHeadsFirst);
     attributes.optional("selects_keys", selects_keys, kSelectedKeys);
+    attributes.optional("longest_sequence", longest_sequence, kNoFeature);
     inverse_soft_cap = soft_cap == 0.0f ? 0.0f : 1.0f / soft_cap;
   }
 };

@@ -1,4 +1,4 @@
-// Splits the keys of the items in a last, partly filled wave, so that they occupy every worker.
+// Splits the steps of the items in a last, partly filled wave, so that they occupy every worker.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ struct TailSplit {
   int items = 0;
   int parts = 1;  // of each
 
-  // For `all_items` of about `steps` each. At most `room` parts can be stored.
+  // For a forward pass with `all_items` of about `steps` each. At most `room` parts can be stored.
   JAX_ATTN_INLINE static TailSplit choose(int all_items, int steps, int workers, int64_t room) {
     const int items = all_items % workers, whole_waves = all_items / workers;
     const auto time = [&](int parts) {

@@ -293,6 +293,14 @@ void backward(const Problem& problem, const BackwardBuffers& buffers, const Thre
                [&](int64_t tile) { kernels.bias_gradient(call, tile); });
 }
 
+void tangent(const Problem& problem, const TangentBuffers& buffers, const ThreadPool& pool) {
+  const Kernels& kernels = *kernels_in_use();
+  const IndexedSegments keys(problem, Side::kKeys);
+  for_each_query_tile(problem, pool, [&](const HeldTile& tile, int head) {
+    kernels.tangent(problem, buffers, keys.index(), tile, head);
+  });
+}
+
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->instruction_set);

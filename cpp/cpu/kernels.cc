@@ -9,6 +9,7 @@
 #include "cpu/key_centres.h"
 #include "cpu/selected_backward.h"
 #include "cpu/serving.h"
+#include "cpu/tangent.h"
 
 namespace jax_attn::cpu {
 namespace {
@@ -17,6 +18,13 @@ void forward(const Problem& problem, const ForwardBuffers& buffers, const Segmen
              const HeldTile& tile, int head) {
   with_element(problem.element_type, [&]<class Element>(Element) {
     ForwardTile<Element>(problem, buffers, keys, tile, head).run();
+  });
+}
+
+void tangent(const Problem& problem, const TangentBuffers& buffers, const SegmentIndex& keys,
+             const HeldTile& tile, int head) {
+  with_element(problem.element_type, [&]<class Element>(Element) {
+    TangentTile<Element>(problem, buffers, keys, tile, head).run();
   });
 }
 
@@ -94,10 +102,10 @@ void selected_backward(const SelectedCall& call, int list, int key_head) {
 
 }  // namespace
 
-#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                               \
-  const Kernels name##_kernels {                                                        \
-    #name, forward, statistics, centres, backward, store_query_gradient, bias_gradient, \
-        capture_gradients, decode, merge, serve, selected_backward                      \
+#define JAX_ATTN_DEFINE_KERNELS_FOR(name)                                                        \
+  const Kernels name##_kernels {                                                                 \
+    #name, forward, tangent, statistics, centres, backward, store_query_gradient, bias_gradient, \
+        capture_gradients, decode, merge, serve, selected_backward                               \
   }
 #define JAX_ATTN_DEFINE_KERNELS(name) JAX_ATTN_DEFINE_KERNELS_FOR(name)
 JAX_ATTN_DEFINE_KERNELS(JAX_ATTN_INSTRUCTION_SET);

@@ -62,8 +62,10 @@ JAX_ATTN_INLINE int64_t query_gradient_floats(const Problem& problem, const Sequ
 struct Kernels {
   const char* instruction_set;
 
-  // These two take one tile of queries of one head.
+  // These three take one tile of queries of one head.
   void (*forward)(const Problem&, const ForwardBuffers&, const SegmentIndex& keys, const HeldTile&,
+                  int head);
+  void (*tangent)(const Problem&, const TangentBuffers&, const SegmentIndex& keys, const HeldTile&,
                   int head);
   void (*gather_statistics)(const BackwardCall&, const HeldTile&, int head);
 

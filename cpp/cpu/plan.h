@@ -1,6 +1,9 @@
 // Which calls the CPU kernels take. They allocate for themselves, and so need no workspace.
 #pragma once
 
+#include <type_traits>
+
+#include "core/buffers.h"
 #include "core/plan.h"
 #include "core/support.h"
 
@@ -9,8 +12,12 @@ namespace jax_attn::cpu {
 inline constexpr Support kSupport{
     "CPU", Interpreted::kAll | InterpretedServing::kAll | (kCallFeatures & ~kFloat8)};
 
-inline Plan plan(const Problem& problem) {
-  return kSupport.takes(problem) ? Plan{"cpu"} : Plan::refused(kSupport.refusal(problem));
+inline constexpr Support kTangentSupport{"CPU tangent", kPattern | kReproducible | kFloat32};
+
+template <class Buffers>
+Plan plan(const Problem& problem, const Buffers&) {
+  const Support& support = std::is_same_v<Buffers, TangentBuffers> ? kTangentSupport : kSupport;
+  return support.takes(problem) ? Plan{"cpu"} : Plan::refused(support.refusal(problem));
 }
 
 }  // namespace jax_attn::cpu

@@ -48,7 +48,7 @@ struct OptionAttributes {
   }
 };
 
-// Builds the problem from what the forward and the backward call have in common.
+// Builds the problem from what all targets have in common.
 class Decoder : public Reader {
  public:
   Decoder(const Call& call, std::span<const char* const> required, bool is_forward)
@@ -463,6 +463,27 @@ Decoded<BackwardBuffers> decode_backward(const Call& raw) {
   if (call.wants("d_bias")) buffers.d_bias = call.bias_gradient();
   if (!problem.selects_keys && call.wants("row_sums")) buffers.centring = call.centring();
   if (problem.score_function) call.read_capture_gradients(buffers);
+  return call.with(buffers);
+}
+
+Decoded<TangentBuffers> decode_tangent(const Call& raw) {
+  Decoder call(raw, kTangentOperands, /*is_forward=*/false);
+  const Problem& problem = call.problem;
+  if (problem.is_part) reject("a part of the keys has no tangent of its own");
+  const auto input = [&](const char* name, Layout layout) {
+    return call.array(call.given(name), layout);
+  };
+  const TangentBuffers buffers{
+      .query = call.query,
+      .key = call.key,
+      .value = call.value,
+      .out = input("out", problem.out_layout()),
+      .lse = call.per_row(call.given("lse")),
+      .d_query = input("d_query", problem.query_layout()),
+      .d_key = input("d_key", problem.key_layout().with_batch(problem.key_batch)),
+      .d_value = input("d_value", problem.value_layout().with_batch(problem.key_batch)),
+      .d_out = call.array(call.result("d_out"), problem.out_layout()),
+      .d_lse = call.per_row(call.result("d_lse"))};
   return call.with(buffers);
 }
 

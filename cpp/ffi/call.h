@@ -5,15 +5,16 @@
 //
 //   forward   query, key, value, optional...                    -> out, lse, optional...
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
+//   tangent   query, key, value, out, lse, d_query, d_key, d_value, optional... -> d_out, d_lse
 //
 // With a bias or a score function, `lse_remainder` is the forward's third result and an operand of
 // the backward. GPU targets have a workspace as their last result. Key and value may have a smaller
-// batch than the query and their own gradients; see Problem. With a page table, which only the
-// forward target takes, they are (pages, page size, heads, head size), perhaps with that batch in
-// front, and `heads_first` swaps the middle two. With query offsets too, the table, the key lengths
-// and the draft mask have an axis for the sequences after the batch. The forward target also takes
-// keys and values of E4M3, s8 or u8 (pairs of E2M1), whose scales have their rank; see
-// cache_reader.h.
+// batch than the query and their own gradients (see Problem), and their tangents have theirs. With
+// a page table, which only the forward target takes, they are (pages, page size, heads, head size),
+// perhaps with that batch in front, and `heads_first` swaps the middle two. With query offsets too,
+// the table, the key lengths and the draft mask have an axis for the sequences after the batch. The
+// forward target also takes keys and values of E4M3, s8 or u8 (pairs of E2M1), whose scales have
+// their rank; see cache_reader.h.
 //
 // With `value_size` the cache is latent: `value` is the keys' own array, without scales of its own,
 // and the values are its first so many channels. With `selects_keys` the call is one of
@@ -53,6 +54,8 @@ namespace xla_ffi = ::xla::ffi;
 // These tables are the one place that has the order. Python reads them from jax_attn._plan.
 inline constexpr const char* kForwardOperands[] = {"query", "key", "value"};
 inline constexpr const char* kBackwardOperands[] = {"query", "key", "value", "out", "lse", "d_out"};
+inline constexpr const char* kTangentOperands[] = {"query", "key",     "value", "out",
+                                                   "lse",   "d_query", "d_key", "d_value"};
 
 struct OptionalPart {
   const char* name;
@@ -112,9 +115,10 @@ struct Decoded {
   size_t results;     // that precede the workspace
 };
 
-// Both check every shape and type, and throw if one is wrong.
+// These check every shape and type, and throw if one is wrong.
 Decoded<ForwardBuffers> decode_forward(const Call& call);
 Decoded<BackwardBuffers> decode_backward(const Call& call);
+Decoded<TangentBuffers> decode_tangent(const Call& call);
 
 // A GPU kernel needs every head to start on 16 bytes, so Python pads the head sizes.
 void require_aligned_heads(const Problem& problem);

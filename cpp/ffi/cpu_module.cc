@@ -17,7 +17,7 @@ xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets re
                       xla_ffi::Dictionary attributes, xla_ffi::ThreadPool pool) {
   return report_errors([&] {
     const auto decoded = decode({operands, results, attributes});
-    cpu::plan(decoded.problem).require_kernel();
+    cpu::plan(decoded.problem, decoded.buffers).require_kernel();
     run(decoded.problem, decoded.buffers,
         {.threads = static_cast<int>(pool.num_threads()),
          .schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
@@ -34,6 +34,8 @@ XLA_FFI_DEFINE_HANDLER(kForward, (handle<decode_forward, cpu::forward>),
                        bind_call().Ctx<xla_ffi::ThreadPool>());
 XLA_FFI_DEFINE_HANDLER(kBackward, (handle<decode_backward, cpu::backward>),
                        bind_call().Ctx<xla_ffi::ThreadPool>());
+XLA_FFI_DEFINE_HANDLER(kTangent, (handle<decode_tangent, cpu::tangent>),
+                       bind_call().Ctx<xla_ffi::ThreadPool>());
 
 }  // namespace
 }  // namespace jax_attn::ffi
@@ -42,6 +44,7 @@ NB_MODULE(_cpu, module) {
   using namespace jax_attn;
   ffi::describe_module(module, {{ffi::kForwardTarget, ffi::kForward},
                                 {ffi::kBackwardTarget, ffi::kBackward},
+                                {ffi::kTangentTarget, ffi::kTangent},
                                 {ffi::kAppendTarget, ffi::kAppend}});
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("use_instruction_set", cpu::use_instruction_set);

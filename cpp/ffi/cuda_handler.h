@@ -41,5 +41,6 @@ inline void cuda_adaln_swiglu(const Call& call, cuda::StreamHandle stream, int o
 
 inline constexpr auto cuda_forward = cuda_attention<decode_forward>;
 inline constexpr auto cuda_backward = cuda_attention<decode_backward>;
+inline constexpr auto cuda_tangent = cuda_attention<decode_tangent>;
 
 }  // namespace jax_attn::ffi

@@ -44,6 +44,8 @@ XLA_FFI_DEFINE_HANDLER(kForward, handle<cuda_forward>, bind_cuda_call(),
                        {xla_ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kBackward, handle<cuda_backward>, bind_cuda_call(),
                        {xla_ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kTangent, handle<cuda_tangent>, bind_cuda_call(),
+                       {xla_ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kAppend, handle<cuda_append>, bind_cuda_call(),
                        {xla_ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER(kSwiglu, handle<cuda_adaln_swiglu>, bind_cuda_call(),
@@ -57,6 +59,7 @@ NB_MODULE(_cuda, module) {
   using namespace jax_attn;
   ffi::describe_module(module, {{ffi::kForwardTarget, ffi::kForward},
                                 {ffi::kBackwardTarget, ffi::kBackward},
+                                {ffi::kTangentTarget, ffi::kTangent},
                                 {ffi::kAppendTarget, ffi::kAppend},
                                 {ffi::kSwigluTarget, ffi::kSwiglu},
                                 {"jax_attn_exp2_probe_v1", ffi::kExp2Probe}});

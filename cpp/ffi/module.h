@@ -14,6 +14,7 @@ using Targets = std::initializer_list<std::pair<const char*, XLA_FFI_Handler*>>;
 
 inline constexpr const char* kForwardTarget = "jax_attn_forward_v1";
 inline constexpr const char* kBackwardTarget = "jax_attn_backward_v1";
+inline constexpr const char* kTangentTarget = "jax_attn_tangent_v1";
 inline constexpr const char* kAppendTarget = "jax_attn_append_v1";
 inline constexpr const char* kSwigluTarget = "jax_attn_adaln_swiglu_v1";
 

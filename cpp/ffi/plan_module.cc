@@ -59,14 +59,15 @@ Plan plan_attention(const std::string& operation, const DescribedCall& call, Pla
   };
   if (operation == "forward") return unless_too_large(decode_forward(call.call()));
   if (operation == "backward") return unless_too_large(decode_backward(call.call()));
+  if (operation == "tangent") return unless_too_large(decode_tangent(call.call()));
   return Plan::refused("only NVIDIA GPUs have kernels for " + operation);
 }
 
 struct CpuDevice {
   ListedPlan plan(const std::string& operation, const DescribedCall& call) const {
     if (operation == "append") return decode_append(call.call()), ListedPlan{{"cpu"}};
-    return {
-        plan_attention(operation, call, [](const auto& own) { return cpu::plan(own.problem); })};
+    return {plan_attention(operation, call,
+                           [](const auto& own) { return cpu::plan(own.problem, own.buffers); })};
   }
 };
 
@@ -138,6 +139,7 @@ nb::tuple names_in(const Table& table, Name name) {
 void define(nb::module_& module) {
   module.attr("forward_operands") = names_in(kForwardOperands, std::identity());
   module.attr("backward_operands") = names_in(kBackwardOperands, std::identity());
+  module.attr("tangent_operands") = names_in(kTangentOperands, std::identity());
   module.attr("optional_operands") = names_in(kOptionalOperands, &OptionalPart::name);
   module.attr("optional_results") = names_in(kOptionalResults, &OptionalPart::name);
   module.attr("cuda_families") = names_in(cuda::kFamilies, [](int family) { return family; });

@@ -14,4 +14,8 @@ inline Plan run_on_rocm(const Decoded<BackwardBuffers>& call, const rocm::Contex
   return rocm::run(call.problem, call.buffers, context);
 }
 
+inline Plan run_on_rocm(const Decoded<TangentBuffers>&, const rocm::Context&) {
+  return Plan::refused("no ROCm kernel computes tangents");
+}
+
 }  // namespace jax_attn::ffi

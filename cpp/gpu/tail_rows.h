@@ -1,4 +1,4 @@
-// The rows of a forward kernel's split last wave (core/tail_split.h), as a merge asks for them.
+// The rows of a kernel's split last wave (core/tail_split.h), as a merge asks for them.
 #pragma once
 
 #include "core/partial_results.h"
@@ -23,12 +23,15 @@ struct TailRows {
 
   JAX_ATTN_INLINE int size() const { return tail.items * held; }
 
+  template <Side kHeld = Side::kQueries>
   JAX_ATTN_INLINE Row row(const Problem& problem, int index) const {
     const WorkItem item = schedule[tail.first_item + index / held];
-    const HeldTile tile =
-        TileSlots{problem, Side::kQueries, held}.tile_at(item.batch, {0, item.tile});
-    const int query = tile.rows.begin + index % held;
-    return {*this, {item.batch, query, item.head}, 0 <= query && query < problem.queries, index};
+    const HeldTile tile = TileSlots{problem, kHeld, held}.tile_at(item.batch, {0, item.tile});
+    const int position = tile.rows.begin + index % held;
+    return {*this,
+            {item.batch, position, item.head},
+            0 <= position && position < problem.length(kHeld),
+            index};
   }
 };
 

@@ -45,6 +45,9 @@ class TileStream {
   // The number of steps, unless there is a map.
   JAX_ATTN_INLINE int candidates() const { return tiles_.size(); }
 
+  // Likewise without a map.
+  JAX_ATTN_INLINE void keep_last(int steps) { tiles_.begin = tiles_.end - steps; }
+
   JAX_ATTN_INLINE Step take_first() {
     const int tile = map_ ? visited_from(tiles_.begin) : tiles_.begin;
     tiles_.begin = tile + 1;

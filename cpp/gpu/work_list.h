@@ -25,7 +25,7 @@ struct Task {
   int first_row;
   int steps;  // of all its heads
   float scale;
-  int first_partial_row = -1;  // if it has only a part of the keys
+  int first_partial_row = -1;  // if it has only a part of the streamed side
 
   JAX_ATTN_INLINE bool is_part() const { return first_partial_row >= 0; }
   JAX_ATTN_INLINE bool exists(Side side) const { return first_row < sequence.extent(side).size(); }
@@ -57,14 +57,18 @@ struct WorkList {
   int heads_per_item;
   Anchor anchor;
   DeviceTables tables;
-  TailSplit tail = {};  // of a forward pass without tables
+  TailSplit tail = {};  // only without tables, and with one head an item
 
   JAX_ATTN_INLINE int size() const { return schedule.size() - tail.items + tail.all_parts(); }
 
   // `shape` is a constant of the kernel, and so is not a member. `kMayHaveMap` likewise.
   template <bool kMayHaveMap>
   JAX_ATTN_INLINE Task task(const Problem& problem, TileShape shape, int index) const {
-    const WorkItem item = schedule[index];
+    return task<kMayHaveMap>(problem, shape, schedule[index]);
+  }
+
+  template <bool kMayHaveMap>
+  JAX_ATTN_INLINE Task task(const Problem& problem, TileShape shape, WorkItem item) const {
     const int head = item.head * heads_per_item;
     const TilePlace place =
         tables.order ? tables.order[row(item.batch, head, item.tile)] : TilePlace{0, item.tile};
@@ -81,8 +85,8 @@ struct WorkList {
     return task;
   }
 
-  // For a kernel that can write partial results. A part ends its keys early and takes fewer steps,
-  // so nothing that follows the task needs to know.
+  // For a kernel that can write partial results. A part ends the streamed side early and takes
+  // fewer steps, so a kernel that streams from the end need not know.
   template <bool kMayHaveMap>
   JAX_ATTN_INLINE Task task_or_part(const Problem& problem, TileShape shape, int index) const {
     const uint32_t within_tail = index - tail.first_item;
@@ -93,7 +97,9 @@ struct WorkList {
     const Interval steps = tail.steps_of(within_tail / tail.items, own.steps);
     if (!steps.empty()) {
       const int last = stream<false>(own, shape, own.head).take_last().first;
-      own.sequence.visibility.columns = last + (1 - steps.begin) * shape.streamed;
+      Visibility& band = own.sequence.visibility;
+      (shape.side == Side::kQueries ? band.columns : band.rows) =
+          last + (1 - steps.begin) * shape.streamed;
     }
     own.steps = steps.size();
     own.first_partial_row = within_tail * shape.held;

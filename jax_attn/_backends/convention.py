@@ -14,7 +14,12 @@ from jax_attn._spec.operands import axes, capture_name, captures_among, derivati
 from jax_attn._spec.options import Options
 from jax_attn._spec.program import Program
 
-_REQUIRED = {"forward": plan.forward_operands, "backward": plan.backward_operands}
+_REQUIRED = {
+    "forward": plan.forward_operands,
+    "backward": plan.backward_operands,
+    "tangent": plan.tangent_operands,
+}
+_RESULTS = {"backward": ("d_query", "d_key", "d_value"), "tangent": ("d_out", "d_lse")}
 OPERATIONS = tuple(_REQUIRED)
 BIT_MASKS = ("mask", "shown_blocks", "full_blocks")
 _OPCODES = {name: number for number, name in enumerate(plan.program_operations)}
@@ -126,8 +131,7 @@ def smallest_like(operation: str, operands: dict[str, Any], options: Options) ->
         )
         for name, x in operands.items()
     }
-    is_forward = operation == "forward"
-    names = options.forward_results(small) if is_forward else ("d_query", "d_key", "d_value")
+    names = _RESULTS.get(operation) or options.forward_results(small)
     results = {name: result_type(name, small) for name in names}
-    results |= {} if is_forward else capture_gradients(small, options)
+    results |= capture_gradients(small, options) if operation == "backward" else {}
     return attention_call(operation, small, results, options)

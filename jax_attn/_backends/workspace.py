@@ -31,11 +31,18 @@ def attention_floats(operation: str, operands: dict[str, Any], options: Options)
 
     floats = _ALIGNMENT + _tables(operands, queries, keys)
     if operation == "backward":
-        # Each query's statistics and sums of dQ, and the sums of dK and dV of a split group.
-        sums = heads * (queries + 16 * sequences) * (channels + 5)
-        if heads != key_heads:
-            sums += key_heads * keys * (head_size + value_size)
-        return floats + _tables(operands, keys, queries) + batch * sums
+        # Each query's statistics and sums of dQ, and the sums of dK and dV: of all keys where a
+        # group is split, and else of those in a last wave.
+        sums = batch * heads * (queries + 16 * sequences) * (channels + 5)
+        sums += min_dim(batch * heads, 2**12) * 256 * channels  # whole heads' ragged tiles
+        key_rows = batch * key_heads * (keys + 256)
+        key_rows = key_rows if heads != key_heads else min_dim(key_rows, _MAX_SPLIT_ROWS)
+        return (
+            floats + _tables(operands, keys, queries) + sums + key_rows * (head_size + value_size)
+        )
+
+    if operation == "tangent":
+        return floats
 
     if options.quantize:
         floats += batch * key_heads * (ceil_div(keys, 128) + sequences) * 72 * channels

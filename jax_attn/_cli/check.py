@@ -37,6 +37,7 @@ _WORKLOADS = (
     Workload("dense", 2, 384, 4, 4, 64),
     Workload("causal, grouped", 2, 515, 8, 2, 128, causal=True),
     Workload("window, multi-query", 1, 700, 4, 1, 256, window=(130, 20)),
+    Workload("short, bias", 6, 49, 2, 2, 32, bias=True),
     Workload("packed", 1, 600, 2, 2, 128, causal=True, sequences=(250, 30, 320)),
     Workload(
         "bias, mask, dropout",
@@ -135,11 +136,13 @@ _OF_EACH_HEAD_SIZE: tuple[Any, ...] = tuple(
         ),
     )
 )
-_IN_FP8 = (
-    Workload("FP8, causal", 2, 1100, 4, 2, 128, causal=True, quantize="fp8"),
-    Workload(
-        "FP8, packed", 1, 600, 2, 2, 64, dtype="float16", sequences=(250, 30, 320), quantize="fp8"
-    ),
+# On Hopper such short calls stay in FP8 only because they are reproducible.
+_IN_FP8 = tuple(
+    dataclasses.replace(workload, quantize="fp8", reproducible=True)
+    for workload in (
+        Workload("FP8, causal", 2, 1100, 4, 2, 128, causal=True),
+        Workload("FP8, packed", 1, 600, 2, 2, 64, dtype="float16", sequences=(250, 30, 320)),
+    )
 )
 _OF_BLACKWELL = (
     Workload("score function", 1, 300, 2, 2, 128, pattern="alibi"),

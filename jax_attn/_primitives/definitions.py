@@ -27,6 +27,7 @@ from jax_attn._spec.operands import (
     derivative,
     has_whole_batch,
     is_per_score,
+    primal,
     result_type,
     wide_dtype,
 )
@@ -61,7 +62,7 @@ def register() -> None:
     for operation in (forward, tangent, backward):
         batching.register(operation, _shapes_a_result)
     lowering.register(forward, functools.partial(_choose_kernel, "forward"))
-    lowering.register(tangent, _choose_formula)
+    lowering.register(tangent, _choose_tangent)
     lowering.register(backward, functools.partial(_choose_kernel, "backward"))
 
 
@@ -69,9 +70,28 @@ def _shapes_a_result(name: str, results: Names) -> bool:
     return has_whole_batch(name) or (is_per_score(name) and derivative(name) in results)
 
 
-def _choose_formula(_: Backend | None, avals: Types, options: Options) -> lowering.Choice:
-    fall_back("no kernel computes tangents", required=False, warn=False)
+def _choose_tangent(backend: Backend | None, avals: Types, options: Options) -> lowering.Choice:
+    """Without a kernel it takes plain JAX silently, even where the call requires one."""
+    if backend is None or options.in_plain_jax:
+        reason = None if options.in_plain_jax else "this platform has no kernels"
+    elif not (reason := backend.device_refusal() or _tangent_refusal(backend, avals, options)):
+        return lowering.Choice(options, kernel_call.tangent, backend)
+    if reason:
+        fall_back(reason, required=False, warn=False)
     return lowering.Choice(options)
+
+
+def _tangent_refusal(backend: Backend, avals: Types, options: Options) -> str | None:
+    if options.is_part or avals.keys() & {"indices", "score_scales"}:
+        return "no tangent kernel takes a ring, selected keys or a scale for each head"
+    if others := [
+        primal(x) for x in avals if x != primal(x) and primal(x) not in kernel_call.TOKENS
+    ]:
+        return f"no kernel takes a tangent of the {others[0]}"
+    whole = jax.eval_shape(kernel_call.with_all_tangents, functions.plain(avals))
+    return backend.refusal(
+        convention.smallest_like("tangent", *functions.types_for_kernel(whole, options))
+    )
 
 
 def _choose_kernel(

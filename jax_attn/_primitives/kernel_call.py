@@ -1,6 +1,7 @@
 """From a primitive's operands to one call of a kernel, and from its results to the primitive's."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,14 @@ import numpy as np
 from jax import Array
 
 from jax_attn._backends import KERNEL_DTYPES, Backend, convention, workspace
-from jax_attn._primitives import functions, quantize, ranges, selection
+from jax_attn._primitives import (
+    functions,
+    quantize,
+    ranges,
+    segment_runs,
+    selection,
+    short_sequences,
+)
 from jax_attn._primitives.folding import Folding
 from jax_attn._spec import centring, debugging, visibility
 from jax_attn._spec.operands import (
@@ -23,7 +31,8 @@ from jax_attn._spec.operands import (
 )
 from jax_attn._spec.options import Options
 
-_WITH_HEAD_SIZE = ("query", "key", "value", "out", "centres")  # and their derivatives
+TOKENS = ("query", "key", "value")
+_WITH_HEAD_SIZE = (*TOKENS, "out", "centres")  # and their derivatives
 
 _WORD_BITS = 32
 _BIAS_TILE = 64
@@ -50,7 +59,7 @@ def _forward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
 def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     call = _Call(backend, debugging.from_bits(operands), options)
     operands, options = call.operands, call.options
-    wanted = call.types_of(*(derivative(x) for x in ("query", "key", "value") if x in operands))
+    wanted = call.types_of(*(derivative(x) for x in TOKENS if x in operands))
     if "sinks" in options.extra_gradients:
         wanted["delta"] = jax.ShapeDtypeStruct(operands["lse"].shape, jnp.float32)
     if "bias" in options.extra_gradients:
@@ -88,6 +97,15 @@ def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
     return call.unfold(results)
 
 
+def tangent(backend: Backend, operands: Arrays, options: Options) -> Arrays:
+    call = _Call(backend, with_all_tangents(debugging.from_bits(operands)), options)
+    return call.unfold(call.run("tangent", call.types_of("d_out", "d_lse")))
+
+
+def with_all_tangents(operands: Arrays) -> Arrays:
+    return {derivative(name): jnp.zeros_like(operands[name]) for name in TOKENS} | operands
+
+
 class _Call:
     def __init__(self, backend: Backend, operands: Arrays, options: Options) -> None:
         self._backend = backend
@@ -117,9 +135,13 @@ class _Call:
             name: x.update(shape=(*x.shape[:-1], x.shape[-1] + self._padding(name, x)))
             for name, x in wanted.items()
         }
-        bound = functools.partial(workspace.attention_floats, operation, given, options)
-        call = convention.attention_call(operation, given, types, options, self.key_sharers)
-        results = backend.bind(call, bound)
+
+        def bind(own: Arrays) -> Sequence[Array]:
+            bound = functools.partial(workspace.attention_floats, operation, own, options)
+            call = convention.attention_call(operation, own, types, options, self.key_sharers)
+            return short_sequences.bind(backend, call, bound, own)
+
+        results = segment_runs.run(backend, bind, given)
         return {
             name: x[..., : unpadded.shape[-1]]
             for (name, unpadded), x in zip(wanted.items(), results, strict=True)
@@ -178,7 +200,10 @@ def _bias_gradient_parts(operands: Arrays, parallel_tiles: int) -> Any:
     if isinstance(own, int) and isinstance(terms, int):
         parts = max(min(parallel_tiles, terms // _MIN_TERMS_OF_A_PART) // own, 1)
     shape = (parts, *bias.shape[:2], rows, columns)
-    is_final = shape == (1, *bias.shape) and bias.dtype in KERNEL_DTYPES
+    # Where float32 costs little room, a kernel may add up the entries that share the bias in it.
+    excess = bias.size - operands["query"].size
+    is_small = bias.shape[0] != batch and isinstance(excess, int) and excess <= 0
+    is_final = shape == (1, *bias.shape) and bias.dtype in KERNEL_DTYPES and not is_small
     return jax.ShapeDtypeStruct(shape, bias.dtype if is_final else jnp.float32)
 
 

@@ -34,7 +34,7 @@ class Shapes:
     head_size: int
     value_size: int
     dtype: str
-    # Of FEATURES and CACHES, and "fp8", "pages", "latent", "selected" and "highest".
+    # Of FEATURES and CACHES, and "fp8", "pages", "latent", "selected", "tangent" and "highest".
     features: tuple[str, ...] = ()
     trains: bool = True
 
@@ -121,6 +121,9 @@ class Shapes:
         if operation == "backward":
             residuals = ("out", "lse", "d_out", *self._remainder)
             operands |= {name: result_type(name, operands) for name in residuals}
+        if operation == "tangent":
+            given = ("out", "lse", "d_query", "d_key", "d_value")
+            operands |= {name: result_type(name, operands) for name in given}
         return operands
 
     def call(self, operation):
@@ -130,6 +133,8 @@ class Shapes:
         if operation == "forward":
             names = ("out", "lse", *self._remainder)
             results = {x: result_type(x, operands, self.value_size) for x in names}
+        elif operation == "tangent":
+            results = {x: result_type(x, operands) for x in ("d_out", "d_lse")}
         else:
             results = {x: result_type(x, operands) for x in ("d_query", "d_key", "d_value")}
             if "bias" in operands:
@@ -162,7 +167,7 @@ class Shapes:
 
     @property
     def operations(self):
-        return ("forward", "backward")[: 1 + self.trains]
+        return ("forward", *["backward"] * self.trains, *["tangent"] * ("tangent" in self.features))
 
     def case(self):
         """Of any but a paged call."""
@@ -179,7 +184,7 @@ class Shapes:
             "packed": lambda: dict(zip(("cu_seqlens_q", "cu_seqlens_k"), offsets, strict=True)),
             "causal": lambda: {"is_causal": True},
             "highest": lambda: {"precision": "highest"},
-        } | dict.fromkeys(("fp8", *CACHES), dict)  # their judges ask for those
+        } | dict.fromkeys(("fp8", "tangent", *CACHES), dict)  # their judges ask for those
         options = {
             name: x for feature in self.features for name, x in of_features[feature]().items()
         }

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jax_attn._backends import native
-from tests import sampling
+from tests import sampling, tangents
 from tests.cases import assert_right
 from tests.fp8.judge import assert_right_in_fp8
 from tests.pages import PagedCase, meaning_of, quantised
@@ -35,9 +35,13 @@ def candidates_of(head, dtype, precision):
         sizes = (1, queries, keys, heads, heads if heads == 2 or own_keys else 1, *head)
         return Shapes(*sizes, dtype, (*features.split(), *precision), trains)
 
-    yield from (shapes(70, 120, 1, features, trains=True) for features in FEATURES)
+    yield from (shapes(70, 136, 1, features, trains=True) for features in FEATURES)
     yield shapes(70, 100, 1, trains=True)  # the narrow tiles
-    yield shapes(256, 100, 8, trains=True)  # a group that is split between blocks
+    yield from (shapes(20, keys, 1, trains=True) for keys in (12, 24, 48))  # few keys
+    yield shapes(40, 136, 4, trains=True, own_keys=True)  # whole heads
+    yield dataclasses.replace(shapes(24, 136, 1, "bias", trains=True), batch=5)  # which they share
+    yield shapes(70, 136, 1, "tangent")
+    yield shapes(256, 136, 8, trains=True)  # a group that is split between blocks
     yield from (shapes(190, 72, 4, features) for features in ("", "bias"))  # three consumers
     yield from (shapes(rows, 2100, 1) for rows in (30, 190))  # split keys
     yield shapes(190, 2100, 5, own_keys=True)  # both
@@ -107,6 +111,8 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
     with simulator.simulated_gpu_for(request.node, **settings) as backend:
         if "fp8" in shapes.features:
             assert_right_in_fp8(shapes.case())
+        elif "tangent" in shapes.features:
+            tangents.assert_right(shapes.case())
         elif "selected" in shapes.features:
             SelectedCase.draw(shapes.keys, *shapes.sizes).assert_right()
         elif "pages" in shapes.features:

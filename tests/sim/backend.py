@@ -50,7 +50,7 @@ def library():
     for function in (loaded.run_faulty_cluster, loaded.run_faulty_tensor_memory):
         function.argtypes, function.restype = [ctypes.c_int, ctypes.c_void_p], ctypes.c_char_p
     loaded.take_launches.restype = loaded.kernels.restype = ctypes.c_char_p
-    for operation in ("forward", "backward", "append", "adaln_swiglu", "exp2_probe"):
+    for operation in ("forward", "backward", "tangent", "append", "adaln_swiglu", "exp2_probe"):
         handler = jax.ffi.pycapsule(getattr(loaded, f"simulated_{operation}"))
         jax.ffi.register_ffi_target(f"simulated_{operation}_v1", handler, platform="cpu")
     return loaded

@@ -34,6 +34,7 @@ xla_ffi::Error handle(xla_ffi::RemainingArgs operands, xla_ffi::RemainingRets re
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_forward, handle<cuda_forward>, bind_call());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_backward, handle<cuda_backward>, bind_call());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_tangent, handle<cuda_tangent>, bind_call());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_append, handle<cuda_append>, bind_call());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_adaln_swiglu, handle<cuda_adaln_swiglu>, bind_call());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(simulated_exp2_probe, handle<cuda_exp2_probe>, bind_call());

@@ -21,6 +21,7 @@ constexpr Candidate<ForwardBuffers> kForward[] = {
     {"sm90 serving", kSm90, kServingSupport, sm90_serving},
     {"sm80 serving", kSm80, kServingSupport, sm80_serving},
     {"sm80 serving", kSm80, kFloat32ServingSupport, sm80_serving},
+    {"few-keys forward", kSm80, kFewKeysSupport, few_keys_forward},
     {"decoding", kSm80, kDecodingSupport, decoding_forward},
     {"sm100 forward", kSm100, kSm100ForwardSupport, sm100_forward},
     {"sm90 forward", kSm90, kSm90ForwardSupport, sm90_forward},
@@ -38,6 +39,7 @@ constexpr Candidate<ForwardBuffers> kFp8Forward[] = {
 };
 
 constexpr Candidate<BackwardBuffers> kBackward[] = {
+    {"few-keys backward", kSm80, kFewKeysBackwardSupport, few_keys_backward},
     {"sm100 backward", kSm100, kSm100BackwardSupport, sm100_backward},
     {"sm90 backward", kSm90, kSm90BackwardSupport, sm90_backward},
     {"sm90 two-pass backward", kSm90, kSm90TwoPassSupport, sm90_two_pass_backward},
@@ -49,6 +51,11 @@ constexpr Candidate<BackwardBuffers> kBackward[] = {
 
 constexpr Candidate<BackwardBuffers> kSelectedBackward[] = {
     {"sm80 top-k backward", kSm80, kSelectedBackwardSupport, selected_backward},
+};
+
+constexpr Candidate<TangentBuffers> kTangent[] = {
+    {"sm90 tangent", kSm90, kSm90TangentSupport, sm90_tangent},
+    {"sm80 tangent", kSm80, kSm80TangentSupport, sm80_tangent},
 };
 
 // Of the candidates that support the call, it names the device's own or else the last. If none
@@ -86,14 +93,21 @@ Plan run_first(std::span<const Candidate<Buffers>> candidates, const Problem& pr
 }  // namespace
 
 Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context) {
-  return problem.quantises ? run_first<ForwardBuffers>(kFp8Forward, problem, buffers, context)
-                           : run_first<ForwardBuffers>(kForward, problem, buffers, context);
+  if (problem.quantises && !is_faster_in_16_bits(problem, context))
+    return run_first<ForwardBuffers>(kFp8Forward, problem, buffers, context);
+  Problem unquantised = problem;
+  unquantised.quantises = false, unquantised.features &= ~kFloat8;
+  return run_first<ForwardBuffers>(kForward, unquantised, buffers, context);
 }
 
 Plan run(const Problem& problem, const BackwardBuffers& buffers, Context context) {
   return problem.selects_keys
              ? run_first<BackwardBuffers>(kSelectedBackward, problem, buffers, context)
              : run_first<BackwardBuffers>(kBackward, problem, buffers, context);
+}
+
+Plan run(const Problem& problem, const TangentBuffers& buffers, Context context) {
+  return run_first<TangentBuffers>(kTangent, problem, buffers, context);
 }
 
 Plan run(const AppendCall& call, Context context) {

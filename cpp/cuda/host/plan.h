@@ -16,6 +16,7 @@ namespace jax_attn::cuda {
 
 Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context);
 Plan run(const Problem& problem, const BackwardBuffers& buffers, Context context);
+Plan run(const Problem& problem, const TangentBuffers& buffers, Context context);
 Plan run(const AppendCall& call, Context context);
 Plan run(const SwigluCall& call, BlockScales block_scales, Context context);
 

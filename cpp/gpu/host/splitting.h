@@ -65,21 +65,24 @@ struct SplitKv {
   }
 };
 
+// Among several waves of unequal items, the schedule already ends on the shortest.
+inline bool may_split_tail(const WorkList& work, const Problem& problem, int workers) {
+  const Visibility band = problem.static_visibility();
+  const bool is_even = !problem.bands && !problem.query_lengths && !problem.key_lengths &&
+                       band.seen_by_all(band.live_rows()).size() == problem.keys;
+  return !problem.reproducible && !work.tables.order && work.heads_per_item == 1 && workers > 0 &&
+         (is_even || work.schedule.size() < workers);
+}
+
 // Splits the last wave where that pays (core/tail_split.h), for a kernel of which the device holds
 // `workers` blocks. Returns where the parts are to go, which take at most `max_rows`.
 inline PartialResults split_tail(WorkList& work, const Problem& problem, TileShape shape,
                                  int workers, int64_t max_rows, Workspace& workspace) {
   constexpr int kMinKeysOfPart = 512;  // on average; fewer do not pay for their merge
 
-  // Among several waves of unequal items, the schedule already ends on the shortest.
-  const Visibility band = problem.static_visibility();
-  const bool is_even = !problem.bands && !problem.query_lengths && !problem.key_lengths &&
-                       band.seen_by_all(band.live_rows()).size() == problem.keys;
-  if (problem.reproducible || work.tables.order || work.heads_per_item > 1 || workers == 0 ||
-      problem.keys < 2 * kMinKeysOfPart || !(is_even || work.schedule.size() < workers)) {
-    return {};
-  }
+  if (!may_split_tail(work, problem, workers) || problem.keys < 2 * kMinKeysOfPart) return {};
 
+  const Visibility band = problem.static_visibility();
   const int64_t items =
       int64_t{problem.batch} * problem.query_heads * (problem.queries / shape.held + 2);
   const int64_t wanted = lesser(items * (problem.keys / kMinKeysOfPart), max_rows / shape.held);

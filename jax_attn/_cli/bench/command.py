@@ -29,10 +29,12 @@ from jax_attn._cli.bench.latent import GPU_LATENT
 from jax_attn._cli.bench.races import Race
 from jax_attn._cli.bench.report import MODES, Report, Result
 from jax_attn._cli.bench.swiglu import GPU_SWIGLU
+from jax_attn._cli.bench.tangents import GPU_TANGENTS
 from jax_attn._cli.bench.workloads import (
     CPU_WORKLOADS,
     CUDA_VARIANTS,
     GPU_PATTERNS,
+    GPU_SHORT,
     GPU_WIDE,
     GPU_WORKLOADS,
     RANDOM_WORKLOADS,
@@ -49,6 +51,8 @@ _BY_DEFAULT: dict[str, _Workloads] = {
 }
 _GROUPS: dict[str, _Workloads] = {
     "random": RANDOM_WORKLOADS,
+    "short": GPU_SHORT,
+    "tangents": GPU_TANGENTS,
     "serving": GPU_SERVING,
     "patterns": GPU_PATTERNS,
     "wide": GPU_WIDE + GPU_LATENT,

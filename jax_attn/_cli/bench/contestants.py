@@ -169,7 +169,7 @@ def _like_stock(
 
 
 def _xla(module: Any, workload: Workload, given: Arrays, trained: Arrays) -> Array:
-    if workload.batch * workload.heads * workload.length**2 > _MOST_LOGITS_IN_MEMORY:
+    if workload.batch * workload.heads * workload.length * workload.keys > _MOST_LOGITS_IN_MEMORY:
         raise NotImplementedError("would hold too many logits")
     return _like_stock(module, workload, given, trained, implementation="xla")
 

@@ -106,8 +106,9 @@ def _flash_attention(module: Any, workload: Workload, inputs: Inputs) -> Runner:
     return contestants.in_torch(attend, module, workload, "forward", inputs)
 
 
+_CAUSAL = Workload("causal-8k", 2, 8192, 32, 32, 128, causal=True)
 GPU_FP8 = tuple(
     Fp8Attention(f"{workload.name}-fp8", workload)
-    for workload in GPU_WORKLOADS
-    if workload.name in ("wan-480p", "llama-8k", "causal-1k", "d64-4k")
+    for workload in (*GPU_WORKLOADS, _CAUSAL)
+    if workload.name in ("wan-480p", "dit-8k", "causal-8k", "llama-8k", "causal-1k", "d64-4k")
 )

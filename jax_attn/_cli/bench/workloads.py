@@ -33,6 +33,7 @@ class Workload:
     dtype: str = "bfloat16"
     in_mean: bool = True
     value_head_size: int | None = None
+    key_length: int | None = None  # where it differs, which excludes causality
     # The lengths of packed sequences, and the form in which our kernels get them.
     sequences: tuple[int, ...] = ()
     packed_as: Literal["offsets", "segments", "mask"] = "offsets"
@@ -51,6 +52,10 @@ class Workload:
     def variant(self, suffix: str, **changes: Any) -> "Workload":
         name = f"{self.name}-{suffix}"
         return dataclasses.replace(self, name=name, varies=self.name, in_mean=False, **changes)
+
+    @property
+    def keys(self) -> int:
+        return self.key_length or self.length
 
     @property
     def options(self) -> dict[str, Any]:
@@ -88,7 +93,7 @@ class Workload:
 
     def bytes(self, mode: str) -> int:
         """Each pass moves every input and the output once, and the backward one their gradients."""
-        rows = self.batch * self.length * (self.heads + self.key_heads)
+        rows = self.batch * (self.length * self.heads + self.keys * self.key_heads)
         elements = rows * self._both_head_sizes + self.bias * self.heads * self.length**2
         mask = (self.packed_as == "mask") * self.length**2
         return (3 if mode == "step" else 1) * elements * jnp.dtype(self.dtype).itemsize + mask
@@ -105,6 +110,8 @@ class Workload:
         return self.batch * pairs * self.heads
 
     def _visible_pairs(self, length: int) -> int:
+        if self.key_length:
+            return length * self.key_length
         left, right = self.window or (length, length)
         rows = np.arange(length)
         last = np.minimum(rows + (0 if self.causal else right), length - 1)
@@ -114,8 +121,8 @@ class Workload:
         tokens, value_size = (self.batch, self.length), self.value_head_size or self.head_size
         shapes = {
             "query": (*tokens, self.heads, self.head_size),
-            "key": (*tokens, self.key_heads, self.head_size),
-            "value": (*tokens, self.key_heads, value_size),
+            "key": (self.batch, self.keys, self.key_heads, self.head_size),
+            "value": (self.batch, self.keys, self.key_heads, value_size),
             "d_out": (*tokens, self.heads, value_size),
             "bias": (1, self.heads, self.length, self.length) if self.bias else None,
             "sinks": (self.heads,) if self.sinks else None,
@@ -175,6 +182,16 @@ GPU_WORKLOADS = (
     _LLAMA.variant("reproducible", reproducible=True),
     _LLAMA.variant("192-128", head_size=192, value_head_size=128),
 )
+GPU_SHORT = (
+    Workload("temporal-16", 8192, 16, 8, 8, 64),
+    Workload("swin-49", 4096, 49, 4, 4, 32, bias=True),
+    Workload("bert-128", 512, 128, 12, 12, 64),
+    Workload("siglip-256", 128, 256, 16, 16, 72),
+    Workload("gpt2-512", 64, 512, 12, 12, 64, causal=True),
+    Workload("cross-77", 16, 4096, 10, 10, 64, key_length=77),
+    Workload("cross-512", 1, 32760, 12, 12, 128, key_length=512),
+    Workload("triangle-768", 768, 768, 4, 4, 32, bias=True),
+)
 GPU_WIDE = (Workload("d512-causal-8k", 1, 8192, 16, 2, 512, causal=True, in_mean=False),)
 
 
@@ -203,14 +220,18 @@ def _random_workload(number: int) -> Workload:
     def one_of(*choices: int) -> int:
         return choices[int(draw() * len(choices))]
 
-    # From 256 to 16,384, and even, as cuDNN trains at no other length.
-    length = 2 * round(2 ** (7 + 6 * draw()))
-    batch, heads = one_of(2**14, 2**15) // length, one_of(8, 12, 16, 24, 32)
-    sizes = (batch, length, heads, heads // one_of(1, 1, 2, 4), one_of(64, 64, 96, 128, 128, 256))
-    return Workload(f"random-{number}", *sizes, causal=draw() < 0.5)
+    def length() -> int:
+        """From 8 to 16,384, and even, as cuDNN trains at no other length."""
+        return 2 * round(2 ** (2 + 11 * draw()))
+
+    queries, keys = length(), length() if draw() < 1 / 3 else None
+    batch = one_of(2**15, 2**16) // max(queries, keys or 0)
+    heads = one_of(8, 12, 16, 24, 32)
+    sizes = (batch, queries, heads, heads // one_of(1, 1, 2, 4), one_of(64, 64, 96, 128, 128, 256))
+    return Workload(f"random-{number}", *sizes, causal=not keys and draw() < 0.5, key_length=keys)
 
 
-RANDOM_WORKLOADS = tuple(map(_random_workload, range(12)))
+RANDOM_WORKLOADS = tuple(map(_random_workload, range(12, 24)))
 CUDA_VARIANTS = (_LLAMA.variant("sm80", kernels="sm80"),)
 ROCM_VARIANTS = tuple(_WAN.variant(mode, rounding=mode) for mode in ("rtna", "rtz"))
 CPU_WORKLOADS = (

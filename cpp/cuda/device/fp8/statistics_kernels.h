@@ -19,16 +19,23 @@ JAX_ATTN_DEVICE void run_kernel(Summarise<Element, kHeadSize>,
   const auto keys = tile.keys(), values = tile.values();
   const float share = 1.0f / tile.sequence_keys();
 
+  // Any vector may be taken from all keys, so a long sequence has the mean of one in each patch.
+  constexpr int kLeastKeysToSample = 2048;
+  const bool samples = tile.sequence_keys() >= kLeastKeysToSample;
+  const float key_share = samples ? 1.0f / (tile.sequence_keys() / kChunkTerms) : share;
+
   Summary own[kPatchChannels];
 #pragma unroll
   for (int index = 0; index < kChunkTerms; ++index) {
     const int row = patch.key(index);
-    const auto key = warp::load_run<kPatchChannels>(keys, row, patch.first_channel);
+    const auto key = index == 0 || !samples
+                         ? warp::load_run<kPatchChannels>(keys, row, patch.first_channel)
+                         : warp::Run<Element, kPatchChannels>{};
     const auto value = warp::load_run<kPatchChannels>(values, row, patch.first_channel);
 #pragma unroll
     for (int i = 0; i < kPatchChannels; ++i) {
       if (keys.rows.contains(row))
-        include(own[i], {key[i] * share, value[i] * share, value[i], value[i]});
+        include(own[i], {key[i] * key_share, value[i] * share, value[i], value[i]});
     }
   }
   ptx::shared_storage<SummaryStorage<kHeadSize>>().combine(

@@ -93,8 +93,8 @@ template <class Element, int kChannels>
 using WeightedSum = warp::Accumulator<kChannels, std::is_same_v<Element, float> ? 8 : 2>;
 
 // Adds the 16 rows from `depth`.
-template <class Math, class Sums, int kFragments, class Tile>
-JAX_ATTN_DEVICE void add_paired_rows(Sums (&sums)[kFragments], const Factor<Math> (&a)[kFragments],
+template <class Math, class Sums, int kSums, int kFragments, class Tile>
+JAX_ATTN_DEVICE void add_paired_rows(Sums (&sums)[kSums], const Factor<Math> (&a)[kFragments],
                                      const Tile& tile, int first_chunk, int depth) {
   const uint32_t lane = held_lane();
   const auto right = tile.cursor(lane % 16, first_chunk + lane / 16);
@@ -104,8 +104,8 @@ JAX_ATTN_DEVICE void add_paired_rows(Sums (&sums)[kFragments], const Factor<Math
     ptx::load_matrices_transposed(b.high, right.at(depth, column / 2));
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      multiply_add(sums[i], column, column + 1, a[i], term(b, 0), term(b, 1));
-      multiply_add(sums[i], column + 2, column + 3, a[i], term(b, 2), term(b, 3));
+      multiply_add(sums[i % kSums], column, column + 1, a[i], term(b, 0), term(b, 1));
+      multiply_add(sums[i % kSums], column + 2, column + 3, a[i], term(b, 2), term(b, 3));
     }
   }
 }
@@ -135,10 +135,11 @@ JAX_ATTN_DEVICE void add_float_rows(Sums (&sums)[kFragments], const Factor<Math>
 }
 
 // sums += weights * (the channels of `tile` from `first_channel`, which begins a panel)
-template <class Math, class Sums, int kFragments, class Weights, class Tile>
-JAX_ATTN_DEVICE void add_weighted_rows(Sums (&sums)[kFragments],
-                                       const Weights (&weights)[kFragments], const Tile& tile,
-                                       int first_channel = 0) {
+//
+// Each fragment of weights has a sum of its own or, in 16 bits, they may all add to a single one.
+template <class Math, class Sums, int kSums, int kFragments, class Weights, class Tile>
+JAX_ATTN_DEVICE void add_weighted_rows(Sums (&sums)[kSums], const Weights (&weights)[kFragments],
+                                       const Tile& tile, int first_channel = 0) {
   const int first_chunk = first_channel / warp::kChunkElements<typename Math::Element>;
 #pragma unroll
   for (int step = 0; step < Weights::kSteps; ++step) {

@@ -63,4 +63,30 @@ struct GatherStatistics : Kernel<StatisticsParams, void, kStatisticsRows * warp:
   static constexpr bool kStartsEarly = true;  // see passes/beside_centres.h
 };
 
+// dK and dV in float32, where several blocks add to the same keys. Otherwise both are null.
+struct KeySums {
+  float* keys = nullptr;
+  float* values = nullptr;
+
+  // If `tail.size()` is not zero they have only its rows. Otherwise they have the gradients'
+  // shapes.
+  gpu::TailRows tail = {};
+
+  JAX_ATTN_INLINE explicit operator bool() const { return keys != nullptr; }
+
+  JAX_ATTN_INLINE Layout layout(Layout of_gradient) const {
+    return tail.size() > 0 ? Layout{1, tail.size(), 1, of_gradient.head_size} : of_gradient;
+  }
+};
+
+struct RoundingParams {
+  Problem problem;
+  KeySums sums;
+  void* d_key;
+  void* d_value;
+};
+
+template <class Element>
+struct RoundKeySums : Kernel<RoundingParams, void, 256> {};
+
 }  // namespace jax_attn::passes

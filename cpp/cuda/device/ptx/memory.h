@@ -25,6 +25,12 @@ JAX_ATTN_DEVICE T load_global(const T* address) {
   return __ldg(address);
 }
 
+// For data that other threads of the block may have written or added to, before a barrier.
+template <class T>
+JAX_ATTN_DEVICE T load_through_l2(const T* address) {
+  return __ldcg(address);
+}
+
 // The compiler may merge equal ones of these, which it never does with `load_global`. The address
 // takes one instruction, where the compiler's own takes several if `array` is itself a sum.
 template <class T>

@@ -27,14 +27,26 @@ struct BackwardStorage {
   SideTiles<Element, Tiles::kHeld, Tiles::kHeadSize, Tiles::kValueSize> held;
   SideTiles<Element, Tiles::kStreamed, Tiles::kHeadSize, Tiles::kValueSize, Scores::kRun>
       streamed[Tiles::kStages];
-  OnlyIf<Tiles::kStagesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
+  OnlyIf<Tiles::kStagesBias && !Tiles::kSharesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
   OnlyIf<Tiles::kSumsQueries, ScoreGradientTile<Tiles>[Tiles::kStages]> d_scores;
   alignas(16) float statistics[Tiles::kStages][kStatistics]
                               [Tiles::kStreamed];  // of the streamed queries
   gpu::Task task;
 };
 
+// The warps of one task are a team. Usually that is the whole block, but see shared_bias.h.
 template <class Tiles>
+struct OnlyTeam {
+  BackwardStorage<Tiles>& shared;
+
+  JAX_ATTN_DEVICE auto& bias(int stage) const { return shared.bias[stage]; }
+  JAX_ATTN_DEVICE bool loads_bias() const { return true; }
+  JAX_ATTN_DEVICE bool is_spare() const { return false; }
+  JAX_ATTN_DEVICE bool tests_every_score() const { return false; }
+  JAX_ATTN_DEVICE void add_bias_gradient(int, int, int) const {}
+};
+
+template <class Tiles, class Team = OnlyTeam<Tiles>>
 class BackwardBlock {
   using Element = typename Tiles::Element;
   using Math = typename Tiles::Math;
@@ -59,8 +71,12 @@ class BackwardBlock {
   using Storage = BackwardStorage<Tiles>;
 
   JAX_ATTN_DEVICE BackwardBlock(const BackwardParams<Tiles>& params, Storage& shared)
+      : BackwardBlock(params, shared, Team{shared}) {}
+
+  JAX_ATTN_DEVICE BackwardBlock(const BackwardParams<Tiles>& params, Storage& shared, Team team)
       : params_(params),
         shared_(shared),
+        team_(team),
         task_(shared.task),
         rows_(params.problem, task_),
         scale_(task_.scale),
@@ -84,7 +100,7 @@ class BackwardBlock {
         main_loop(task_.head + member, end, earlier);
       }
     }
-    store_gradients();
+    if (!team_.is_spare()) store_gradients();
   }
 
  private:
@@ -124,10 +140,13 @@ class BackwardBlock {
         [&](gpu::Step step, int stage, auto is_ragged) {
           constexpr bool kRagged = decltype(is_ragged)::value;
           streamed.template start<kRagged>(shared_.streamed[stage], step.first);
-          if constexpr (Tiles::kStagesBias) bias.template start<kRagged>(shared_.bias[stage], step);
+          if constexpr (Tiles::kStagesBias) {
+            if (team_.loads_bias()) bias.template start<kRagged>(team_.bias(stage), step);
+          }
           if constexpr (kHoldsKeys) start_copy_of_statistic(own_statistic, step, stage);
         },
         [&](gpu::Step step, int stage, bool) {
+          step.partial |= team_.tests_every_score();
           if (Tiles::kSumsQueries || !rows_.see_nothing_of(step)) accumulate(head, step, stage);
           if (last_stage != kNoStage) add_query_gradient(head, last_stage, last_query);
           last_stage = stage, last_query = step.first;
@@ -151,6 +170,8 @@ class BackwardBlock {
   // It trails by a step, so that the barrier which brings the next tiles also brings everyone's dS.
   JAX_ATTN_DEVICE void add_query_gradient(int head, int stage, int first_query) const {
     if constexpr (Tiles::kSumsQueries) {
+      team_.add_bias_gradient(head, stage, first_query);
+      if (team_.is_spare()) return;
       const Problem& problem = params_.problem;
       float* const row_sums = params_.buffers.centring.row_sums;
       shared_.d_scores[stage].add_product(
@@ -163,7 +184,7 @@ class BackwardBlock {
 
   // Where keys are held, a thread copies one statistic of one of a step's queries.
   JAX_ATTN_DEVICE const float* statistic_to_copy(int head) const {
-    const uint32_t thread = ptx::held_thread_index();
+    const uint32_t thread = ptx::held_thread_index() % Tiles::kThreads;
     const float* own = array_of(thread / Tiles::kStreamed) +
                        params_.problem.row_offset(task_.sequence, head) + thread % Tiles::kStreamed;
     ptx::pin(own);
@@ -172,7 +193,7 @@ class BackwardBlock {
 
   JAX_ATTN_DEVICE void start_copy_of_statistic(const float* own, gpu::Step step, int stage) {
     static_assert(kStatistics * Tiles::kStreamed <= Tiles::kThreads);
-    const uint32_t thread = ptx::held_thread_index();
+    const uint32_t thread = ptx::held_thread_index() % Tiles::kThreads;
     if (thread >= kStatistics * Tiles::kStreamed) return;
     ptx::copy_async<sizeof(float)>(
         ptx::shared_address(shared_.statistics[stage]) + thread * sizeof(float), own + step.first,
@@ -235,7 +256,7 @@ class BackwardBlock {
     const auto tile = rows_.tile(fragment, head, step);
     const auto add_bias = [&](Scores& own, float factor) {
       if constexpr (Tiles::kStagesBias) {
-        shared_.bias[stage].add_to(own, rows_.first_in_tile(fragment), factor);
+        team_.bias(stage).add_to(own, rows_.first_in_tile(fragment), factor);
         warp::subtract_log_sum(own, per_query(kLogSum, fragment, stage).template load<Scores>());
       } else {
         warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
@@ -282,6 +303,7 @@ class BackwardBlock {
 
   const BackwardParams<Tiles>& params_;
   Storage& shared_;
+  const Team team_;
   const gpu::Task& task_;
   const WarpRows<Tiles> rows_;
   const float scale_;

@@ -22,7 +22,9 @@ enum class Pass {
   kKeyGradient,
   kAllGradients,
   kAllGradientsLarge,
-  kCaptureGradients
+  kWithSharedBias,  // all gradients, that of the bias too; see shared_bias.h
+  kCaptureGradients,
+  kTangent
 };
 
 // Shared memory bounds the tiles by the bytes of a row, and the registers by its channels. Two
@@ -70,8 +72,14 @@ constexpr Geometry capture_gradients_geometry(int row_bytes) {
   return row_bytes <= 256 ? Geometry{4, 1, 32} : Geometry{2, 1, 16, row_bytes <= 512 ? 2 : 1};
 }
 
+// Every tile comes with its tangent.
+constexpr Geometry tangent_geometry(int row_bytes) {
+  return row_bytes <= 256 ? Geometry{4, 1, 256 * 32 / row_bytes} : Geometry{2, 1, 16};
+}
+
 constexpr Geometry geometry_of(Pass pass, int row_bytes, int channels) {
   if (pass == Pass::kCaptureGradients) return capture_gradients_geometry(row_bytes);
+  if (pass == Pass::kTangent) return tangent_geometry(row_bytes);
   if (pass == Pass::kForward) return forward_geometry(row_bytes);
   if (pass == Pass::kQueryGradient) return query_gradient_geometry(row_bytes);
   if (pass == Pass::kKeyGradient) return key_gradient_geometry(row_bytes, channels);
@@ -87,12 +95,14 @@ struct Tiles {
       kPass == Pass::kForward && std::is_same_v<Features, Patterned>;
   using Element = typename Math::Element;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
-  static constexpr bool kSumsQueries =
-      kPass == Pass::kAllGradients || kPass == Pass::kAllGradientsLarge;
+  static constexpr bool kSumsQueries = kPass == Pass::kAllGradients ||
+                                       kPass == Pass::kAllGradientsLarge ||
+                                       kPass == Pass::kWithSharedBias;
+  static constexpr bool kSharesBias = kPass == Pass::kWithSharedBias;
   static constexpr Side kSide =
       kSumsQueries || kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
   static constexpr int kSharedBytes =
-      kPass == Pass::kAllGradientsLarge ? kLargeSharedBytes : kSmallSharedBytes;
+      kPass == Pass::kAllGradientsLarge || kSharesBias ? kLargeSharedBytes : kSmallSharedBytes;
 
   static constexpr Geometry kGeometry = geometry_of(kPass, kHeadSize * sizeof(Element), kHeadSize);
 
@@ -115,7 +125,9 @@ struct Tiles {
 // its tile loads with zeros.
 template <Pass kPass, class Math>
 JAX_ATTN_INLINE constexpr auto variants_of() {
-  if constexpr (Math::kSplit) {
+  if constexpr (kPass == Pass::kTangent) {
+    return TypeList<Tiles<kPass, Math, Patterned, 64>, Tiles<kPass, Math, Patterned, 128>>{};
+  } else if constexpr (Math::kSplit) {
     return TypeList<Tiles<kPass, Math, General, 64>, Tiles<kPass, Math, General, 128>,
                     Tiles<kPass, Math, General, 256>>{};
   } else if constexpr (std::is_same_v<typename Math::Element, float>) {
@@ -197,12 +209,44 @@ template <class Tiles>
 struct Backward : Kernel<BackwardParams<Tiles>, BackwardStorage<Tiles>, Tiles::kThreads,
                          Tiles::kResidentBlocks> {};
 
+// What would be the resident blocks of a multiprocessor are the teams of one block here.
+template <class Tiles>
+struct SharedBiasStorage;
+
+template <class Tiles>
+struct SharedBiasBackward : Kernel<BackwardParams<Tiles>, SharedBiasStorage<Tiles>,
+                                   Tiles::kResidentBlocks * Tiles::kThreads, 1> {
+  static constexpr int kTeams = Tiles::kResidentBlocks;
+
+  // The teams of a block share an entry of the bias.
+  JAX_ATTN_INLINE static int blocks_per_entry(const Broadcast& bias) {
+    return ceil_div(bias.sharers, kTeams);
+  }
+};
+
+// Float16's dS has a gain for each entry, and so cannot be added up as it is.
+using SharedBiasVariants = TypeList<Tiles<Pass::kWithSharedBias, Arithmetic<BFloat16>, Biased, 32>,
+                                    Tiles<Pass::kWithSharedBias, Arithmetic<BFloat16>, Biased, 64>>;
+
 template <class Tiles>
 struct CaptureStorage;
 
 template <class Tiles>
 struct SumCaptureGradients : Kernel<BackwardParams<Tiles>, CaptureStorage<Tiles>, Tiles::kThreads,
                                     Tiles::kResidentBlocks> {};
+
+struct TangentParams {
+  Problem problem;
+  TangentBuffers buffers;
+  gpu::WorkList work;
+};
+
+template <class Tiles>
+struct TangentStorage;
+
+template <class Tiles>
+struct Tangent
+    : Kernel<TangentParams, TangentStorage<Tiles>, Tiles::kThreads, Tiles::kResidentBlocks> {};
 
 struct FinishParams {
   Problem problem;

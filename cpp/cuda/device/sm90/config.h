@@ -40,7 +40,7 @@ struct Heads {
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr Side kSide = Side::kQueries;  // that is held
   static constexpr int kClusterBlocks = 1;
-  static constexpr bool kStagesBias = false, kCentresKeys = false;
+  static constexpr bool kStagesBias = false, kCentresKeys = false, kTakesWholeHeads = false;
 };
 
 // Tiles, with the features that a kernel is compiled for. A head smaller than its tile is filled
@@ -56,7 +56,7 @@ struct Variant : Tiles {
   }
 };
 
-// A forward kernel that also takes parts of items. Its end costs every item a little more.
+// A kernel that also takes parts of items. Its end costs every item a little more.
 template <class Whole>
 struct Splitting : Whole {
   static constexpr bool kSplitsTail = true;

@@ -67,7 +67,9 @@ class WorkQueue : public TaskQueue<gpu::Task, 4> {
     uint32_t item = 0;
     const gpu::WorkList& list = work.list;
     const int size = Tiles::kSplitsTail ? list.size() : list.schedule.size();
-    for (int index = ptx::block_index(); index < size; index = claim_next(work)) {
+    const int run = run_of<Tiles>(list);
+    for (int index = ptx::block_index() * run; index < size;
+         index = (index + 1) % run ? index + 1 : claim_next(work) * run) {
       const gpu::Task task = Tiles::kSplitsTail
                                  ? list.task_or_part<false>(problem, Tiles::shape(), index)
                                  : list.task<Tiles::kMayHaveMap>(problem, Tiles::shape(), index);
@@ -83,6 +85,13 @@ class WorkQueue : public TaskQueue<gpu::Task, 4> {
   }
 
  private:
+  // The items that are claimed at once.
+  template <class Tiles>
+  JAX_ATTN_DEVICE static int run_of(const gpu::WorkList& list) {
+    if constexpr (requires { requires Tiles::kTakesWholeHeads; }) return list.schedule.tiles;
+    return 1;
+  }
+
   JAX_ATTN_DEVICE static int claim_next(const gpu::WorkSource& work) {
     return ptx::block_count() + (work.claimed ? ptx::fetch_add(work.claimed, 1) : 0);
   }

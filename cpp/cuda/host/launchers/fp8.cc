@@ -64,11 +64,13 @@ struct Sm90Loop {
 
   static void launch(const fp8::Call<kHeadSize>& call, const gpu::WorkList& work, int* counter,
                      const Context& context) {
+    const TensorMap queries = map_of(call.problem, Side::kQueries, call.buffers.query,
+                                     call.problem.query_layout(), kShape.held, context);
     with_variant(
         sm90::Fp8Features{}, [&](auto features) { return features.serves(call.problem); },
         [&]<class Features>(Features) {
           context.launch_persistent<sm90::Fp8Forward<Element, kHeadSize, Features>>(
-              work.size(), {call, share_out(work, counter, context)});
+              work.size(), {queries, call, share_out(work, counter, context)});
         });
   }
 };
@@ -102,6 +104,21 @@ struct Sm120Loop {
 };
 
 }  // namespace
+
+// Quantising a key costs what FP8 saves on some thousand of its scores, and a tile of queries takes
+// longer to begin and to end. The batch has no say, so that it does not change a sequence's
+// precision. A reproducible call, or one that names its family, gets FP8 at any length.
+bool is_faster_in_16_bits(const Problem& problem, const Context& context) {
+  const int least_queries = problem.widest_head() <= 64 ? 4096 : 2560, least_keys = 1536;
+  if (context.chosen_family != kNoneChosen || !runs(kSm90, context.device, kNoneChosen) ||
+      !kSm90Fp8Support.takes(problem) || problem.reproducible) {
+    return false;
+  }
+  const Visibility band = problem.static_visibility();
+  const int64_t queries = band.transposed().seen_by(problem.keys / 2).size();
+  return queries * problem.group_size() < least_queries ||
+         band.seen_by(problem.queries / 2).size() < least_keys;
+}
 
 bool sm90_fp8_forward(const Problem& problem, const ForwardBuffers& buffers, Context context) {
   return launch<Sm90Loop>(problem, buffers, context);

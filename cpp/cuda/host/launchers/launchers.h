@@ -32,6 +32,14 @@ inline constexpr Support kDecodingSupport{
     "CUDA", General::kAll | kScoreFunction | kReproducible | kFloat32 | kPages, 256, kMaxPosition};
 bool decoding_forward(const Problem&, const ForwardBuffers&, Context);
 
+inline constexpr Support kFewKeysSupport{"few-keys", kPattern | kBias | kDropout, 128,
+                                         kMaxPosition};
+bool few_keys_forward(const Problem&, const ForwardBuffers&, Context);
+
+inline constexpr Support kFewKeysBackwardSupport{
+    "few-keys", kFewKeysSupport.features | kReproducible, 128, kMaxPosition};
+bool few_keys_backward(const Problem&, const BackwardBuffers&, Context);
+
 inline constexpr Support kSm80Support{"CUDA", kDenseFeatures | kReproducible | kFloat32, 256,
                                       kMaxPosition};
 bool sm80_forward(const Problem&, const ForwardBuffers&, Context);
@@ -55,6 +63,14 @@ bool sm90_backward(const Problem&, const BackwardBuffers&, Context);
 inline constexpr Support kSm90TwoPassSupport{"sm90", kDenseFeatures | kReproducible, 128,
                                              kMaxPosition};
 bool sm90_two_pass_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kSm90TangentSupport{"CUDA tangent", kPattern | kReproducible, 128,
+                                             kMaxPosition};
+bool sm90_tangent(const Problem&, const TangentBuffers&, Context);
+
+inline constexpr Support kSm80TangentSupport{
+    "CUDA tangent", kSm90TangentSupport.features | kFloat32, 128, kMaxPosition};
+bool sm80_tangent(const Problem&, const TangentBuffers&, Context);
 
 // For heads above 256.
 inline constexpr Support kWideServingSupport{"CUDA serving", kServingFeatures, wide::kMaxHeadSize,
@@ -97,6 +113,9 @@ bool sm120_fp8_forward(const Problem&, const ForwardBuffers&, Context);
 
 inline constexpr Support kSm90Fp8Support{"FP8", kFp8Support.features | kPattern, 128, kMaxPosition};
 bool sm90_fp8_forward(const Problem&, const ForwardBuffers&, Context);
+
+// Of a call that asks for FP8, and that Hopper's kernel would take.
+bool is_faster_in_16_bits(const Problem&, const Context&);
 
 inline constexpr Support kSm100Fp8Support{"FP8", kSm90Fp8Support.features, 192, kMaxPosition, 128};
 bool sm100_fp8_forward(const Problem&, const ForwardBuffers&, Context);

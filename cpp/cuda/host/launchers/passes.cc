@@ -37,7 +37,7 @@ constexpr int kLastSectionWaves = 2;
 
 // What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
 // both read, and the streams that pass through once need room too.
-int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
+int64_t section_bytes(const Device& device) { return device.l2_bytes / (getenv("SECTION") ? atoi(getenv("SECTION")) : 4); }
 
 // A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
 bool shares_large_bias(const Problem& problem, const Device& device) {
@@ -73,6 +73,10 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   return schedule;
 }
 
+int64_t key_sum_floats(const Problem& problem, const passes::KeySums& sums) {
+  return sums.layout(problem.key_layout()).size() + sums.layout(problem.value_layout()).size();
+}
+
 }  // namespace
 
 gpu::WorkList make_work_list(const Problem& problem, WorkRequest request, Context& context) {
@@ -103,16 +107,40 @@ void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
   });
 }
 
-passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
-                                          Context& context) {
+passes::StatisticsArrays gather_statistics(const Problem& problem, const BackwardBuffers& buffers,
+                                           Context& context) {
   const passes::StatisticsArrays statistics = take_statistics(problem, buffers, context);
-  find_key_centres(problem, buffers, context);
   const int slots = TileSlots{problem, Side::kQueries, passes::kStatisticsRows}.count();
   with_element(problem.element_type, [&]<class Element>(Element) {
     context.launch<passes::GatherStatistics<Element>>(all_heads(problem) * slots,
                                                       {problem, buffers, statistics, slots});
   });
   return statistics;
+}
+
+passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
+                                          Context& context) {
+  find_key_centres(problem, buffers, context);
+  return gather_statistics(problem, buffers, context);
+}
+
+passes::KeySums take_key_sums(const Problem& problem, Context& context, gpu::TailRows tail) {
+  passes::KeySums sums{.tail = tail};
+  const int64_t floats = key_sum_floats(problem, sums);
+  sums.keys = context.cleared(context.workspace.take<float>(floats), floats);
+  sums.values = sums.keys + sums.layout(problem.key_layout()).size();
+  return sums;
+}
+
+void round_key_sums(const Problem& problem, const BackwardBuffers& buffers, passes::KeySums sums,
+                    const Context& context) {
+  if (!sums) return;
+  with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+    using Kernel = passes::RoundKeySums<Element>;
+    constexpr int64_t kBlockFloats = Kernel::kThreads * warp::kChunkElements<Element>;
+    context.launch<Kernel>(ceil_div(key_sum_floats(problem, sums), kBlockFloats),
+                           {problem, sums, buffers.d_key, buffers.d_value});
+  });
 }
 
 void sum_further_gradients(const Problem& problem, const BackwardBuffers& buffers,

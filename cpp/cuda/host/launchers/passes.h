@@ -68,9 +68,20 @@ passes::StatisticsArrays take_statistics(const Problem& problem, const BackwardB
 void find_key_centres(const Problem& problem, const BackwardBuffers& buffers,
                       const Context& context);
 
-// Both of those, and a pass that fills the statistics.
+// Takes the statistics, and enqueues a pass that fills them.
+passes::StatisticsArrays gather_statistics(const Problem& problem, const BackwardBuffers& buffers,
+                                           Context& context);
+
+// The centres, and the statistics.
 passes::StatisticsArrays prepare_backward(const Problem& problem, const BackwardBuffers& buffers,
                                           Context& context);
+
+// Cleared, for a backward kernel in which several blocks add to the same keys.
+passes::KeySums take_key_sums(const Problem& problem, Context& context, gpu::TailRows tail = {});
+
+// After that kernel, if there are any.
+void round_key_sums(const Problem& problem, const BackwardBuffers& buffers, passes::KeySums sums,
+                    const Context& context);
 
 // Those of a bias or of a score function's captures. They need both arrays of statistics.
 inline bool has_further_gradients(const BackwardBuffers& buffers) {

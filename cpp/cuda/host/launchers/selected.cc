@@ -14,8 +14,8 @@ namespace {
 constexpr int64_t kMostWeightBytes = int64_t{288} << 20;
 
 // To that pass, each list's heads are the queries of a single head. The arrays are the same.
-passes::StatisticsArrays gather_statistics(const Problem& problem, const BackwardBuffers& buffers,
-                                           Context& context) {
+passes::StatisticsArrays statistics_of_lists(const Problem& problem, const BackwardBuffers& buffers,
+                                             Context& context) {
   Problem by_heads = problem;
   by_heads.queries = problem.query_heads, by_heads.query_heads = by_heads.key_heads = 1;
   return prepare_backward(by_heads, buffers, context);
@@ -24,7 +24,7 @@ passes::StatisticsArrays gather_statistics(const Problem& problem, const Backwar
 // As many tasks at a time as there is room for, in whole waves.
 template <class Element, class Tiles>
 void launch_tasks(const Problem& problem, const BackwardBuffers& buffers, Context context) {
-  const passes::StatisticsArrays statistics = gather_statistics(problem, buffers, context);
+  const passes::StatisticsArrays statistics = statistics_of_lists(problem, buffers, context);
   const int all = gpu::checked_work_count(int64_t{problem.batch} * problem.key_heads *
                                           ceil_div(problem.group_size(), Tiles::kRows));
   const int keys = round_up(problem.keys, sm80::kWeighedKeys),

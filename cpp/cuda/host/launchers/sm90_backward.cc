@@ -4,6 +4,7 @@
 #include "cuda/host/launchers/launchers.h"
 #include "cuda/host/launchers/passes.h"
 #include "cuda/host/launchers/variants.h"
+#include "gpu/host/stream_split.h"
 
 namespace jax_attn::cuda {
 
@@ -11,10 +12,11 @@ namespace {
 
 using namespace sm90;
 
+constexpr int kStepsToStore = 3, kStepsToAdd = 8;  // what an item costs besides its steps
+
 // A block that takes a whole group of heads sums dK and dV in its registers and writes them once.
 // That may leave too few items to fill the device, and then the group is split.
 int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const Device& device) {
-  constexpr int kStepsToStore = 3, kStepsToAdd = 8;  // what an item costs besides its steps
   const Visibility keys = problem.static_visibility().transposed();
   const auto steps_at = [&](int key) {
     return ceil_div<int64_t>(keys.seen_by_any(Interval::of_size(key, shape.held)).size(),
@@ -37,6 +39,37 @@ int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const De
   return best;
 }
 
+// The queries of a last wave that would leave multiprocessors idle. Where keys are few, as in
+// cross-attention, that is the only wave.
+TailSplit choose_tail(const gpu::WorkList& work, const Problem& problem, gpu::TileShape shape,
+                      const Device& device) {
+  constexpr int kStepsToClearAndRound = 4;
+  const int workers = device.multiprocessors, all = work.schedule.size(), items = all % workers;
+  const int queries = problem.static_visibility().transposed().seen_by_any({0, shape.held}).size();
+  if (items == 0 || queries == 0 || !gpu::may_split_tail(work, problem, workers)) return {};
+  const gpu::StreamSplit split{items, ceil_div(queries, shape.streamed), workers, kStepsToStore,
+                               kStepsToAdd};
+  const int parts = split.best_parts();
+  const int64_t saved = split.duration(1) - split.duration(parts) - kStepsToClearAndRound;
+  const bool pays = saved > TailSplit::kMinGain * ceil_div(all, workers) * split.duration(1);
+  return pays && !getenv("NOTAIL") ? TailSplit{all - items, items, parts} : TailSplit{};
+}
+
+int64_t all_key_heads(const Problem& problem) { return int64_t{problem.batch} * problem.key_heads; }
+
+// The sums of dQ of all blocks must stay in L2, and the heads must fill their last wave nearly as
+// well as tiles would. What the epilogue and the clearing cost makes up for some of that.
+template <class Tiles>
+bool suits_whole_heads(const Problem& problem, const Device& device) {
+  constexpr double kMostSumBytes = 192 * 1024, kLeastOccupancy = 0.8;
+  const double sum_bytes =
+      double(problem.queries) * problem.group_size() * Tiles::kHeadSize * sizeof(float);
+  const int64_t heads = all_key_heads(problem);
+  return !problem.is_packed() &&
+         sum_bytes <= (getenv("WHOLE") ? atof(getenv("WHOLE")) * 1024 : kMostSumBytes) &&
+         heads >= kLeastOccupancy * round_up<int64_t>(heads, device.multiprocessors);
+}
+
 // `Tiles` are those of the kernel that holds keys.
 template <class Element, class Tiles>
 class BackwardLauncher {
@@ -52,7 +85,7 @@ class BackwardLauncher {
                       : passes::StatisticsArrays{.delta = buffers.delta};
     counter_ = context_.workspace.take<int>(1);
     scratch_.statistics = take_groups<typename Scratch::Statistics>(scratch_.statistics_groups);
-    if constexpr (!Tiles::kOneSided)
+    if constexpr (!Tiles::kOneSided && !Tiles::kTakesWholeHeads)
       scratch_.query_gradient = take_groups<QueryGradientSector>(scratch_.pairs);
 
     find_key_centres(problem_, buffers_, context_);
@@ -61,12 +94,12 @@ class BackwardLauncher {
 
   // One kernel for all three gradients, which adds to dQ atomically.
   void run_one_pass() const {
+    if constexpr (Tiles::kTakesWholeHeads) return launch_whole_heads(context_);
     const int group = problem_.group_size();
     const int best = choose_heads_per_item(problem_, Tiles::shape(), context_.device);
-    const bool splits = best < group && context_.has_room_for([&](Context trial) {
-      launch_all_gradients(best, trial);
-    });
-    launch_all_gradients(splits ? best : group, context_);
+    const bool may_split = context_.has_room_for(
+        [&](Context trial) { launch_all_gradients(best, /*may_split_tail=*/true, trial); });
+    launch_all_gradients(may_split ? best : group, may_split, context_);
     sum_further_gradients(problem_, buffers_, statistics_, context_);
   }
 
@@ -90,27 +123,36 @@ class BackwardLauncher {
     return context_.workspace.take<T>(planes * groups.per_plane);
   }
 
-  // Where a group is split, its blocks add up dK and dV in float32.
-  void launch_all_gradients(int heads_per_item, Context context) const {
+  // Where a group or the last wave is split, its blocks add up dK and dV in float32.
+  void launch_all_gradients(int heads_per_item, bool may_split_tail, Context context) const {
     Scratch scratch = scratch_;
-    const int64_t key_floats = problem_.key_layout().size(),
-                  value_floats = problem_.value_layout().size();
+    gpu::WorkList work = work_list<Tiles>(heads_per_item, context);
+    if (Tiles::kSplitsTail && may_split_tail)
+      work.tail = choose_tail(work, problem_, Tiles::shape(), context.device);
     if (heads_per_item < problem_.group_size()) {
-      const int64_t floats = key_floats + value_floats;
-      scratch.key_gradient = context.cleared(context.workspace.take<float>(floats), floats);
-      scratch.value_gradient = scratch.key_gradient + key_floats;
+      scratch.key_sums = take_key_sums(problem_, context);
+    } else if (work.tail.items > 0) {
+      scratch.key_sums = take_key_sums(problem_, context, {work.schedule, work.tail, Tiles::kHeld});
     }
-    launch_main<Tiles>(scratch, {work_list<Tiles>(heads_per_item, context), counter_}, context);
+    launch_main<Tiles>(scratch, {work, counter_}, context);
     launch_over_queries<FinishQueryGradient<Element, Scratch>>(context);
-    if (!scratch.key_gradient) return;
-    round_sums(scratch.key_gradient, buffers_.d_key, key_floats, context);
-    round_sums(scratch.value_gradient, buffers_.d_value, value_floats, context);
+    round_key_sums(problem_, buffers_, scratch.key_sums, context);
   }
 
-  static void round_sums(const float* sums, void* target, int64_t count, const Context& context) {
-    const int64_t chunks = count / kChunkColumns;
-    context.launch<RoundSums<Element>>(ceil_div<int64_t>(chunks, kPassThreads),
-                                       {sums, target, chunks});
+  // A head's tiles are neighbours in the schedule, and its first tile, which always exists, is
+  // last.
+  void launch_whole_heads(Context context) const {
+    const int group = problem_.group_size();
+    const int tiles = TileSlots{problem_, Side::kKeys, Tiles::kHeld}.count();
+    gpu::checked_work_count(all_key_heads(problem_) * tiles);
+    const Schedule schedule = Schedule::make(problem_.batch, problem_.key_heads, tiles,
+                                             /*heads_that_fit=*/1, /*last_tile_first=*/true);
+    Scratch scratch = scratch_;
+    scratch.pairs = {round_up(problem_.queries + Tiles::kStreamed, Tiles::kStreamed) / 2};
+    scratch.query_gradient = context.workspace.take<QueryGradientSector>(
+        lesser<int64_t>(all_key_heads(problem_), context.device.multiprocessors) * group *
+        Scratch::Pairs::kPlanes * scratch.pairs.per_plane);
+    launch_main<Tiles>(scratch, {{schedule, group, gpu::Anchor::kSequence, {}}, counter_}, context);
   }
 
   template <class Kernel>
@@ -135,13 +177,14 @@ class BackwardLauncher {
   void launch_main(const ScratchFor<Own>& scratch, const gpu::WorkSource& work,
                    const Context& context) const {
     context.launch_persistent<Backward<Element, Own>>(
-        work.list.size(), {.held = maps(Own::kSide, Own::kHeld, context),
-                           .streamed = maps(other(Own::kSide), Own::kStreamed, context),
-                           .problem = problem_,
-                           .buffers = buffers_,
-                           .work = work,
-                           .scratch = scratch,
-                           .statistics = statistics_});
+        Own::kTakesWholeHeads ? work.list.schedule.all_heads : work.list.size(),
+        {.held = maps(Own::kSide, Own::kHeld, context),
+         .streamed = maps(other(Own::kSide), Own::kStreamed, context),
+         .problem = problem_,
+         .buffers = buffers_,
+         .work = work,
+         .scratch = scratch,
+         .statistics = statistics_});
   }
 
   SideMaps maps(Side side, int rows, const Context& context) const {
@@ -169,10 +212,15 @@ template <class Variants, class Run>
 bool with_launcher(Variants variants, const Problem& problem, const BackwardBuffers& buffers,
                    const Context& context, Run run) {
   if (context.chosen_family != kSm90 && sm80_stages_bias(problem)) return false;
-  const auto fits = [&]<class Tiles>(Tiles) {
-    return holds<Tiles>(problem) && !(Tiles::kCentresKeys && problem.is_part);
-  };
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+    const auto fits = [&]<class Tiles>(Tiles) {
+      if (!holds<Tiles>(problem) || (Tiles::kCentresKeys && problem.is_part)) return false;
+      return !Tiles::kTakesWholeHeads ||
+             (suits_whole_heads<Tiles>(problem, context.device) &&
+              context.has_room_for([&](Context trial) {
+                run(BackwardLauncher<Element, Tiles>(problem, buffers, trial));
+              }));
+    };
     with_variant(variants, fits, [&]<class Tiles>(Tiles) {
       run(BackwardLauncher<Element, Tiles>(problem, buffers, context));
     });

@@ -8,8 +8,7 @@ namespace {
 // The reproducible kernels have the prologues of these too.
 [[maybe_unused]] constexpr cuda::KernelList kKernels(
     NarrowElements{}, BackwardVariants{}, []<class Element, class Tiles>(Element, Tiles) {
-      cuda::add<PrologueFor<Element, Tiles>, FinishQueryGradient<Element, ScratchFor<Tiles>>,
-                RoundSums<Element>>();
+      cuda::add<PrologueFor<Element, Tiles>, FinishQueryGradient<Element, ScratchFor<Tiles>>>();
     });
 
 }  // namespace

@@ -43,6 +43,13 @@ struct WithCentredKeys : Tiles {
   static constexpr int kHeldStages = 1;
 };
 
+// For short sequences, a block takes all tiles of a key head in turn. Its sums of dQ are then its
+// own: they stay in L2, need no clearing, and it finishes them itself.
+template <class Tiles>
+struct WithWholeHeads : WithCentredKeys<Tiles> {
+  static constexpr bool kTakesWholeHeads = true;
+};
+
 // The gradients leave room for only one tile of scores, so dS is made from the rounded P.
 struct Backward192 : AllGradients<192, 128> {
   static constexpr bool kOneScoreTile = true;
@@ -71,12 +78,14 @@ struct QueryGradient : Heads<kHeadSize> {
 
 // A call takes the first that fits it.
 using BackwardVariants =
-    TypeList<Variant<WithCentredKeys<Backward64>>, Variant<Backward64Lean, Patterned>,
-             Variant<Backward64Lean, Dropping>, Variant<Backward64Lean, General>,
-             Variant<WithCentredKeys<Backward96>>, Variant<WithCentredKeys<Backward128>>,
-             Variant<Backward128, Patterned>, Variant<Backward128, Capped>,
-             Variant<Backward128, Dropping>, Variant<Backward128, General>, Variant<Backward192>,
-             Variant<Backward256>, Variant<Backward256, Capped>, Variant<Backward256, General>>;
+    TypeList<Variant<WithWholeHeads<Backward64>>, Splitting<Variant<WithCentredKeys<Backward64>>>,
+             Variant<Backward64Lean, Patterned>, Variant<Backward64Lean, Dropping>,
+             Variant<Backward64Lean, General>, Variant<WithWholeHeads<Backward96>>,
+             Splitting<Variant<WithCentredKeys<Backward96>>>, Variant<WithWholeHeads<Backward128>>,
+             Splitting<Variant<WithCentredKeys<Backward128>>>, Variant<Backward128, Patterned>,
+             Variant<Backward128, Capped>, Variant<Backward128, Dropping>,
+             Variant<Backward128, General>, Variant<Backward192>, Variant<Backward256>,
+             Variant<Backward256, Capped>, Variant<Backward256, General>>;
 
 // Likewise for a reproducible call, which then runs the kernel for dQ that goes with it.
 using KeyGradientVariants =

@@ -7,6 +7,7 @@
 #include "cuda/device/sm90/backward/centring.h"
 #include "cuda/device/sm90/backward/operations.h"
 #include "cuda/device/sm90/backward/producer.h"
+#include "cuda/device/sm90/backward/whole_heads.h"
 #include "cuda/device/sm90/ping_pong.h"
 #include "cuda/device/sm90/specialised_block.h"
 
@@ -40,6 +41,9 @@ class BackwardConsumer {
         shared_.held_pipeline.release(held_item_++);
       }
       operations.store_gradients();
+      if constexpr (Tiles::kTakesWholeHeads) {
+        if (ptx::uniform(task.place.tile) == 0) finish_group(task);
+      }
       shared_.queue.pop(item);
     }
   }
@@ -54,6 +58,14 @@ class BackwardConsumer {
   using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
   static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
   static constexpr bool kSharedRows = BackwardShape<Tiles>::kSharedRows;
+
+  // No warp overwrites these sums before all have read them, as it first awaits their next dS.
+  JAX_ATTN_DEVICE void finish_group(const gpu::Task& task) const {
+    ptx::named_barrier_sync(ping_pong_.kEndOfBarriers, kPassThreads);
+#pragma unroll 1
+    for (int member = 0; member < params_.work.list.heads_per_item; ++member)
+      finish_head<Element>(params_, task, member);
+  }
 
   // Some or all of dQ trails by a step.
   JAX_ATTN_DEVICE void main_loop(Operations& operations) {

@@ -9,6 +9,7 @@
 // Steps are numbered through the block's life, and a step's number selects its buffers.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
 #include "cuda/device/scores/centring.h"
@@ -60,6 +61,11 @@ class BackwardOperations {
         Interval::of_size(task.first_row + Shape::first_row(consumer), kWarpgroupRows);
     const Interval seen = task.sequence.with_rows(Tiles::kSide).seen_by_all(rows);
     unmasked_ = {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
+    if constexpr (Tiles::kTakesWholeHeads) {
+      const Interval later{task.first_row + Tiles::kHeld, task.sequence.live(Side::kKeys)};
+      const Interval viewers = task.sequence.with_rows(Side::kKeys).seen_by_any(later);
+      first_summed_ = ptx::uniform(viewers.empty() ? INT_MAX : viewers.begin);
+    }
     d_held_.clear();
     if constexpr (kHoldsKeys) d_value_.clear();
   }
@@ -170,25 +176,31 @@ class BackwardOperations {
     const int plane = scratch.plane_of(Part::first_channel(consumer_) + warp_first_row(), quad);
     const int pair =
         scratch.pairs.from(place.first) + Part::first_query(consumer_) / 2 + warp::lane_in_quad();
-    const auto add = [&](int origin, auto pairs_on) {
+    const auto add = [&](int origin, auto pairs_on, bool is_first = false) {
       float4* const first = scratch.vector(plane + place.first_pair + origin, quad);
 #pragma unroll
       for (int vector = 0; vector < Part::kVectors; ++vector) {
         const uint32_t on = pairs_on(vector * Part::kVectorQueries / 2);
         const float* const values = part.sums.values + 4 * vector;
-        ptx::reduce_add(first + uint64_t{on} * QueryGradientSector::kVectors,
-                        float4{values[0], values[1], values[2], values[3]});
+        float4* const sum = first + uint64_t{on} * QueryGradientSector::kVectors;
+        const float4 terms{values[0], values[1], values[2], values[3]};
+        is_first ? ptx::store_global(sum, terms) : ptx::reduce_add(sum, terms);
       }
     };
     part.sums.pin();
     if (!Part::has_channels(consumer_)) return;
+    const auto in_order = [](int on) { return on; };
+    if constexpr (Tiles::kTakesWholeHeads) {
+      const bool is_first = place.first + Tiles::kStreamed <= first_summed_;
+      return is_first ? add(pair, in_order, /*is_first=*/true) : add(pair, in_order);
+    }
     // The queries that a ragged tile lacks add their zeros to the first. To work out each address
     // like that in every tile would cost up to 10%, and a condition on each reduction more. Only
     // the general kernel has no registers for both ways.
     if (place.first < 0 || Features::may_have(kBias)) [[unlikely]] {
       add(0, [&](int on) { return greater(pair + on, 0); });
     } else {
-      add(pair, [](int on) { return on; });
+      add(pair, in_order);
     }
   }
 
@@ -212,10 +224,10 @@ class BackwardOperations {
       if constexpr (Features::may_have(kDropout)) d_value_.scale(problem.dropout.gain);
       d_held_.scale(scale_ * buffers.inverse_of(gain_));
       const int head = problem.key_head(task_.head);
-      if (!Tiles::kOneSided && params_.scratch.key_gradient) {
-        add(own_rows<float>(params_.scratch.value_gradient, problem.value_layout(), head),
-            d_value_);
-        add(own_rows<float>(params_.scratch.key_gradient, problem.key_layout(), head), d_held_);
+      const passes::KeySums& sums = params_.scratch.key_sums;
+      if (kMayAddKeySums && sums && (sums.tail.size() == 0 || task_.is_part())) {
+        add(own_sums(sums.values, problem.value_layout(), head), d_value_);
+        add(own_sums(sums.keys, problem.key_layout(), head), d_held_);
       } else {
         store(own_rows<Element>(buffers.d_value, problem.value_layout(), head), d_value_);
         store(own_rows<Element>(buffers.d_key, problem.key_layout(), head), d_held_);
@@ -232,6 +244,8 @@ class BackwardOperations {
   using ScoreTile = warp::ScoreTile<Scores, Tiles::kSide>;
   using Statistics = typename ScratchFor<Tiles>::Statistics;
   using PerColumn = warp::PerColumn<Statistics::kArrays>;
+
+  static constexpr bool kMayAddKeySums = !Tiles::kOneSided && !Tiles::kTakesWholeHeads;
 
   // What is visible is worked out beside the products where that takes loads, or the slopes' sums
   // need it.
@@ -291,6 +305,15 @@ class BackwardOperations {
         .from(first_row(), Shape::first_channel(consumer_));
   }
 
+  JAX_ATTN_DEVICE warp::GlobalRows<float> own_sums(float* data, Layout layout, int head) const {
+    const passes::KeySums& sums = params_.scratch.key_sums;
+    if (!Tiles::kSplitsTail || sums.tail.size() == 0) return own_rows<float>(data, layout, head);
+    const Interval item =
+        Interval::of_size(task_.first_partial_row % sums.tail.size(), Tiles::kHeld);
+    return warp::GlobalRows<float>::of(data, sums.layout(layout), 0, 0, item)
+        .from(first_row() - task_.first_row, Shape::first_channel(consumer_));
+  }
+
   JAX_ATTN_DEVICE PerColumn per_column(uint32_t step, int which) const {
     const int group = Shape::first_score_column(consumer_) / Statistics::kQueries;
     return {shared_.statistics[stage(step)][group].values[which]};
@@ -329,6 +352,9 @@ class BackwardOperations {
   const float scale_;
   const float gain_;
   Interval unmasked_;  // columns
+  // Whole heads go from their last keys to their first. So the tiles of queries that end before
+  // this one have no sums yet.
+  OnlyIf<Tiles::kTakesWholeHeads, int> first_summed_;
   OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;
   OnlyIf<!kHoldsKeys, warp::HeldRowSums<Features>> row_sums_;
   warp::RowPair<uint32_t> key_words_{};

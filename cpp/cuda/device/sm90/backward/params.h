@@ -48,10 +48,13 @@ struct BackwardScratch {
   QueryGradientSector* query_gradient;  // null in a reproducible call
   StatisticsGroups statistics_groups;
   Pairs pairs;
+  passes::KeySums key_sums;
 
-  // dK and dV in fp32, where several blocks add to one key head; null otherwise.
-  float* key_gradient;
-  float* value_gradient;
+  // Where a block takes whole heads, it has planes of its own for each head of a group. They begin
+  // with room for the queries that a ragged tile lacks.
+  JAX_ATTN_DEVICE int first_pair_of_block(const Problem& problem, int block, int member) const {
+    return (block * problem.group_size() + member) * Pairs::kPlanes * pairs.per_plane + kTile / 2;
+  }
 
   // Where channel `first + quad` begins, for a multiple of 16 and a quad below 8.
   JAX_ATTN_DEVICE int plane_of(uint32_t first, uint32_t quad) const {
@@ -121,14 +124,5 @@ struct Correction;
 template <class Element, class Scratch>
 struct FinishQueryGradient
     : Kernel<PassParams<Scratch>, Correction<Element>[Scratch::kTile], kPassThreads> {};
-
-struct RoundingParams {
-  const float* source;
-  void* target;
-  int64_t chunks;
-};
-
-template <class Element>
-struct RoundSums : Kernel<RoundingParams, void, kPassThreads> {};
 
 }  // namespace jax_attn::sm90

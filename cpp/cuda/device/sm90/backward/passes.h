@@ -6,7 +6,7 @@
 #include "core/buffers.h"
 #include "core/centring.h"
 #include "cuda/device/passes/beside_centres.h"
-#include "cuda/device/sm90/backward/params.h"
+#include "cuda/device/sm90/backward/query_sums.h"
 #include "cuda/device/sm90/backward/shape.h"
 #include "cuda/device/warp/global_rows.h"
 
@@ -127,70 +127,26 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   passes::outlast_centres();
 }
 
-template <class Element>
-struct alignas(16) Correction {
-  const Element* centre;
-  float excess;
-};
-
-// What a quad of the epilogue takes: 16 channels of a pair of queries. A warp has four pairs by 32
-// channels, so that it reads whole cache lines and writes halves.
-template <class Scratch>
-struct EpiloguePiece {
-  static constexpr int kChannels = warp::kRows, kWarpPairs = 4;
-  static constexpr int kInPair = Scratch::kChannels / kChannels;
-  static constexpr int kQuads = kPassThreads / warp::kQuadLanes;
-  static constexpr int kRounds = Scratch::kTile / 2 * kInPair / kQuads;
-  static_assert(kRounds * kQuads == Scratch::kTile / 2 * kInPair, "every quad has as many");
-
-  int pair;
-  int first_channel;
-
-  JAX_ATTN_DEVICE static EpiloguePiece of(int round) {
-    const uint32_t index = round * kQuads + ptx::thread_index() / warp::kQuadLanes;
-    return {int(index / (kWarpPairs * kInPair) * kWarpPairs + index % kWarpPairs),
-            int(index / kWarpPairs % kInPair * kChannels)};
-  }
-};
-
-// Corrects, scales and rounds the sums of dQ, and puts them into the array's order.
 template <class Element, class Scratch>
 JAX_ATTN_DEVICE void run_kernel(FinishQueryGradient<Element, Scratch>,
                                 const PassParams<Scratch>& params) {
-  using Piece = EpiloguePiece<Scratch>;
-  constexpr int kRounds = Piece::kRounds;
   const Problem& problem = params.problem;
   const BackwardBuffers& buffers = params.buffers;
   const PassTile tile(params);
-  const Interval extent{0, tile.sequence.queries.size()};
-  if (tile.first_query >= extent.end) return;
-  const int lane = warp::lane_in_quad();
-
-  const int first_pair = tile.group_of(problem, params.scratch.pairs, 0);
-  float4 sums[kRounds][2] = {};
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const Piece piece = Piece::of(round);
-    if (!tile.live || piece.pair < tile.absent(params.scratch.pairs)) continue;
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int channel = lane / 2 * 4 + 2 * j + lane % 2;
-      const int plane = params.scratch.plane_of(piece.first_channel, channel);
-      sums[round][j] =
-          ptx::load_global(params.scratch.vector(plane + first_pair + piece.pair, channel));
-    }
-  }
+  if (tile.first_query >= tile.sequence.queries.size()) return;
+  const auto pairs = params.scratch.pairs;
+  QuerySumTile<Element, Scratch> sums;
+  sums.load(params.scratch, tile.group_of(problem, pairs, 0),
+            tile.live ? tile.absent(pairs) : Scratch::kTile);
 
   // While those are on their way, one thread finds each query's correction.
   auto& corrections = ptx::shared_storage<Correction<Element>[Scratch::kTile]>();
   if (const int row = ptx::thread_index(); row < Scratch::kTile) {
-    Correction<Element> own{};
-    if (buffers.centring && tile.live && tile.first_query + row >= 0) {
-      const CentredRow centred(problem, buffers, tile.sequence, tile.head, tile.first_query + row);
-      own.excess = centred.excess();
-      if (own.excess != 0.0f) own.centre = centred.centre<Element>();
-    }
-    corrections[row] = own;
+    const int query = tile.first_query + row;
+    corrections[row] =
+        buffers.centring && tile.live && query >= 0
+            ? Correction<Element>::of({problem, buffers, tile.sequence, tile.head, query})
+            : Correction<Element>{};
   }
   const float factor = buffers.query_gradient_factor(problem, tile.sequence.batch);
   const auto target =
@@ -198,48 +154,7 @@ JAX_ATTN_DEVICE void run_kernel(FinishQueryGradient<Element, Scratch>,
                                     tile.head, tile.sequence.queries)
           .from(tile.first_query);
   ptx::sync_block();
-
-  // Neighbouring lanes swap two channels, after which each has four in a row.
-  const bool is_odd = lane % 2;
-#pragma unroll
-  for (int i = 0; i < 2 * kRounds; ++i) {
-    const int round = i / 2, query = i % 2;
-    const Piece piece = Piece::of(round);
-    const int row = 2 * piece.pair + query;
-    const int channel = piece.first_channel + lane / 2 * 4 + is_odd * 8;
-    float values[4];
-#pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float4 vector = sums[round][j];
-      const float low = query == 0 ? vector.x : vector.y, high = query == 0 ? vector.z : vector.w;
-      const float received = ptx::shuffle_xor(is_odd ? low : high, 1);
-      values[2 * j] = is_odd ? received : low, values[2 * j + 1] = is_odd ? high : received;
-    }
-    const bool exists = target.has(row, channel);
-    const Correction<Element> correction = corrections[row];
-    using Centre = warp::Run<Element, 4>;
-    const Centre centre =
-        exists && correction.centre ? Centre::at(correction.centre + channel) : Centre{};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) values[j] = (values[j] - correction.excess * centre[j]) * factor;
-    if (exists) {
-      ptx::store_global(reinterpret_cast<uint2*>(target.at(row, channel)),
-                        uint2{ptx::pack<Element>(values[0], values[1]),
-                              ptx::pack<Element>(values[2], values[3])});
-    }
-  }
-}
-
-// Rounds the fp32 sums of dK or dV, a chunk a thread.
-template <class Element>
-JAX_ATTN_DEVICE void run_kernel(RoundSums<Element>, const RoundingParams& params) {
-  const int64_t chunk = int64_t{ptx::block_index()} * kPassThreads + ptx::thread_index();
-  if (chunk >= params.chunks) return;
-  const float4* const source = reinterpret_cast<const float4*>(params.source) + 2 * chunk;
-  const float4 low = ptx::load_global(source), high = ptx::load_global(source + 1);
-  ptx::store_global(static_cast<uint4*>(params.target) + chunk,
-                    uint4{ptx::pack<Element>(low.x, low.y), ptx::pack<Element>(low.z, low.w),
-                          ptx::pack<Element>(high.x, high.y), ptx::pack<Element>(high.z, high.w)});
+  sums.store(target, factor, [&](int row) { return corrections[row]; });
 }
 
 }  // namespace jax_attn::sm90

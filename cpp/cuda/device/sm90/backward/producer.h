@@ -34,6 +34,7 @@ class BackwardProducer {
 #pragma unroll 1
     for (int head = task.head; head < task.head + list.heads_per_item; ++head) {
       gpu::TileStream stream = list.stream<Tiles::kMayHaveMap>(task, Tiles::shape(), head);
+      if (Tiles::kSplitsTail && task.is_part()) stream.keep_last(task.steps);
 #pragma unroll 1
       for (int left = list.steps<Tiles::kMayHaveMap>(task, head, stream); left > 0; --left) {
         load_streamed(task, head, stream.take_first());
@@ -75,7 +76,11 @@ class BackwardProducer {
     const auto first_of = [&](auto groups) {
       return groups.first_of_queries(params_.problem, task.sequence, task.place.sequence, head);
     };
-    const int first_pair = Tiles::kOneSided ? 0 : first_of(scratch.pairs);
+    const int first_pair =
+        Tiles::kOneSided ? 0
+        : Tiles::kTakesWholeHeads
+            ? scratch.first_pair_of_block(params_.problem, ptx::block_index(), head - task.head)
+            : first_of(scratch.pairs);
     const auto* const statistics = scratch.statistics + first_of(scratch.statistics_groups);
     const Corner source = corner(task, other(Tiles::kSide), head, step.first);
     const int stage = shared_.pipeline.stage(item_);

@@ -31,6 +31,7 @@ using Fp8Roles = Roles<Tiles::kHeld / kWarpgroupRows>;
 
 template <int kHeadSize>
 struct Fp8Params {
+  TensorMap queries;  // to prefetch them
   fp8::Call<kHeadSize> call;
   gpu::WorkSource work;
 };

@@ -9,6 +9,7 @@
 #include "cuda/device/sm90/fp8/promoted_sums.h"
 #include "cuda/device/sm90/warpgroup.h"
 #include "cuda/device/tma/pipeline.h"
+#include "cuda/device/tma/shared_tile.h"
 #include "cuda/device/tma/work_queue.h"
 
 namespace jax_attn::sm90 {
@@ -70,7 +71,12 @@ class Fp8Producer {
   }
 
  private:
+  // The consumers read their queries straight from memory, and can do nothing until those arrive.
   JAX_ATTN_DEVICE void load_tiles(const gpu::Task& task) {
+    if (task.steps == 0) return;
+    SharedTile<BFloat16, Tiles::kHeld, Tiles::kHeadSize>::prefetch(
+        params_.queries,
+        corner_of(params_.call.problem, task.sequence, Side::kQueries, task.head, task.first_row));
     gpu::TileStream stream =
         params_.work.list.template stream<Tiles::kMayHaveMap>(task, Tiles::shape(), task.head);
     const auto* const tiles = params_.call.tiles_of(task);

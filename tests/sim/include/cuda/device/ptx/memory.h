@@ -48,6 +48,11 @@ T load_global(const T* address) {
 }
 
 template <class T>
+T load_through_l2(const T* address) {
+  return load_global(address);
+}
+
+template <class T>
 T load_element(const T* array, uint32_t index) {
   return load_global(array + index);
 }

@@ -1,0 +1,90 @@
+// The softmax and its gradient for a warp that has whole rows of scores.
+//
+//   P = softmax(logits)      delta = sum(P * dP) - d_lse      dS = P * (dP - delta)
+//
+// Neither the output nor the log-sum-exp is read. So a row of dS sums to what it should, and needs
+// no correction by core/centring.h.
+#pragma once
+
+#include "cuda/device/sm80/few_keys/tiles.h"
+
+namespace jax_attn::sm80::few_keys {
+
+template <class Element, class Tiles>
+class RowGradient {
+  using Scores = typename Tiles::Scores;
+
+ public:
+  JAX_ATTN_DEVICE RowGradient(const BackwardBuffers& buffers, const ScoreTile<Tiles>& place)
+      : buffers_(buffers), place_(place), problem_(place.problem) {}
+
+  // Turns the results of `take_logits` into P.
+  JAX_ATTN_DEVICE void normalise(Scores& scores, float scale) {
+    const float magnitude = warp::remaining_scale<Features>(problem_, scale).magnitude;
+    float tops[warp::kThreadRows], factors[warp::kThreadRows] = {};
+#pragma unroll
+    for (int row = 0; row < warp::kThreadRows; ++row)
+      tops[row] = ptx::max(kInitialMaximum, warp::quad_maximum(scores.largest_in_row(row)));
+    scores.for_each([&](float& value, int row, int) {
+      value = ptx::exp2((value - tops[row]) * (magnitude * kLog2E));
+      factors[row] += value;
+    });
+#pragma unroll
+    for (int row = 0; row < warp::kThreadRows; ++row) {
+      const float sum = warp::quad_sum(factors[row]);
+      factors[row] = sum == 0.0f ? 0.0f : ptx::reciprocal(sum);
+      if (problem_.sinks) {
+        LogSum log_sum{tops[row] * magnitude, ptx::log2(sum) * kLn2};
+        factors[row] *= log_sum.join(problem_.sink(place_.sequence.batch, place_.head));
+      }
+      has_weight_[row] = factors[row] != 0.0f;
+    }
+    scores.scale_rows(factors);
+  }
+
+  // Turns dP into dS, times float16's gain, and takes out of P what dropout removed.
+  JAX_ATTN_DEVICE void differentiate(Scores& weights, Scores& d_weights,
+                                     warp::ElementBits visible) {
+    const float gain = buffers_.template gain_in<Element>(place_.sequence.batch);
+    const warp::ElementBits kept = place_.template kept<Features>();
+    warp::keep_only(d_weights, visible & kept, 0.0f);
+    d_weights.for_each([&](float& value, int row, int column) {
+      deltas_[row] = ptx::fma(weights.at(row, column), value, deltas_[row]);
+    });
+    const float both_gains = problem_.dropout.gain * gain;
+#pragma unroll
+    for (int row = 0; row < warp::kThreadRows; ++row) {
+      deltas_[row] = warp::quad_sum(deltas_[row]) * both_gains;
+      // The cotangent of an infinite log-sum-exp may well be NaN.
+      if (buffers_.d_lse && has_weight_[row]) deltas_[row] -= buffers_.d_lse[offset(row)] * gain;
+    }
+    d_weights.for_each([&](float& value, int row, int column) {
+      value = weights.at(row, column) * ptx::fma(value, both_gains, -deltas_[row]);
+    });
+    if (Features::has_dropout(problem_)) warp::keep_only(weights, kept, 0.0f);
+  }
+
+  // For the gradient of the sinks. They are zero unless `differentiate` has been called.
+  JAX_ATTN_DEVICE void store_deltas() const {
+    if (!buffers_.delta || warp::lane_in_quad() != 0) return;
+#pragma unroll
+    for (int row = 0; row < warp::kThreadRows; ++row) {
+      if (place_.first_row + warp::fragment_row(row) < place_.sequence.queries.size())
+        ptx::store_global(buffers_.delta + offset(row), deltas_[row]);
+    }
+  }
+
+ private:
+  JAX_ATTN_DEVICE int64_t offset(int row) const {
+    return problem_.row_offset(place_.sequence, place_.head) + place_.first_row +
+           warp::fragment_row(row);
+  }
+
+  const BackwardBuffers& buffers_;
+  const ScoreTile<Tiles>& place_;
+  const Problem& problem_;
+  bool has_weight_[warp::kThreadRows] = {};
+  float deltas_[warp::kThreadRows] = {};
+};
+
+}  // namespace jax_attn::sm80::few_keys

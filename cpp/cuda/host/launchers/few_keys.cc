@@ -1,0 +1,123 @@
+// The launches for sequences whose keys all fit one tile.
+
+#include "core/decoding.h"
+#include "cuda/device/sm80/few_keys/config.h"
+#include "cuda/host/launchers/launchers.h"
+#include "cuda/host/launchers/passes.h"
+#include "cuda/host/launchers/variants.h"
+#include "gpu/host/stream_split.h"
+
+namespace jax_attn::cuda {
+
+namespace {
+
+using namespace sm80::few_keys;
+
+// A family that was chosen by name for its own kernels gets those.
+bool is_offered(const Context& context) {
+  return context.chosen_family == kNoneChosen || context.chosen_family == kSm80;
+}
+
+// Only the device knows the lengths of packed sequences, unless the call has a bound on them.
+int most_tokens(const Problem& problem, Side side) {
+  const bool is_bounded = problem.is_packed() && problem.longest_sequence > 0;
+  return is_bounded ? problem.longest_sequence : problem.length(side);
+}
+
+template <class Tiles>
+bool fits(const Problem& problem) {
+  return most_tokens(problem, Side::kKeys) <= Tiles::kSize &&
+         problem.widest_head() <= Tiles::kHeadSize &&
+         (!problem.is_packed() || most_tokens(problem, Side::kQueries) <= Tiles::kSize);
+}
+
+template <class Tiles>
+int query_tiles_of(const Problem& problem) {
+  return ceil_div(most_tokens(problem, Side::kQueries), Tiles::kSize);
+}
+
+// Whether every step adds to all of one plane of the bias's gradient, and a block's steps to the
+// same. A gradient that is not float32 has a single part, and so too few blocks.
+template <class Tiles>
+bool can_sum_bias(const Problem& problem, const BiasGradient& d_bias) {
+  return Tiles::kMaySumBias && d_bias.data && d_bias.type == ElementType::kFloat32 &&
+         problem.queries <= Tiles::kSize && d_bias.shape.batch == 1 &&
+         (d_bias.shape.heads == 1 || problem.group_size() == 1);
+}
+
+template <class Element, class Tiles>
+bool launch_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
+  const int workers =
+      context.device.multiprocessors *
+      lesser(Tiles::kBackwardBlocks, context.device.resident_blocks(Tiles::kBackwardBytes));
+  const int query_tiles = query_tiles_of<Tiles>(problem);
+  const int steps = gpu::checked_work_count(int64_t{query_tiles} * problem.group_size());
+  const Sequences sequences = Sequences::of(problem, Tiles::kSize);
+  const int64_t key_heads = int64_t{problem.batch} * sequences.per_entry * problem.key_heads;
+
+  // The kernel's sums run unbroken, so a long one must be cut into parts; see warp/long_sum.h.
+  const int least_parts = ceil_div(steps, warp::kRunTerms<Element> / Tiles::kSize);
+  const bool sums_bias = least_parts == 1 && can_sum_bias<Tiles>(problem, buffers.d_bias);
+  const bool may_split = !problem.reproducible && !sums_bias &&
+                         context.has_room_for([&](Context own) { take_key_sums(problem, own); });
+  if (!may_split && least_parts > 1) return false;
+  const gpu::StreamSplit split{.items = key_heads,
+                               .steps = steps,
+                               .workers = workers,
+                               .steps_to_store = 0,
+                               .steps_to_add = 2};
+  const int parts = may_split ? split.best_parts(least_parts) : 1;
+  const int items = gpu::checked_work_count(key_heads * parts);
+
+  Context main = context;
+  const passes::KeySums sums = parts > 1 ? take_key_sums(problem, main) : passes::KeySums{};
+  main.launch<Backward<Element, Tiles>>(
+      sums_bias ? buffers.d_bias.parts * buffers.d_bias.shape.heads : lesser(items, workers),
+      {problem, buffers, sequences, {items, parts, query_tiles, steps}, sums, sums_bias});
+  round_key_sums(problem, buffers, sums, main);
+
+  if (buffers.d_bias.data && !sums_bias) {
+    BackwardBuffers rest = buffers;
+    rest.centring = {}, rest.delta = nullptr;
+    sum_further_gradients(problem, rest, gather_statistics(problem, rest, context), context);
+  }
+  return true;
+}
+
+}  // namespace
+
+bool few_keys_forward(const Problem& problem, const ForwardBuffers& buffers, Context context) {
+  // The decoding kernel takes a group's heads together, and reads nothing that a mask hides whole.
+  const bool is_decoding = suits_decoding(problem) && 2 * problem.queries <= problem.keys;
+  if (!is_offered(context) || is_decoding) return false;
+  return with_first(
+      ForwardVariants{}, [&]<class Tiles>(Tiles) { return fits<Tiles>(problem); },
+      [&]<class Tiles>(Tiles) {
+        const int query_tiles = query_tiles_of<Tiles>(problem);
+        const Sequences sequences = Sequences::of(problem, Tiles::kSize);
+        with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+          context.launch<Forward<Element, Tiles>>(
+              all_heads(problem) * sequences.per_entry * query_tiles,
+              {problem, buffers, sequences, query_tiles});
+        });
+      });
+}
+
+// A part of a row's keys needs the statistics of the whole row.
+bool few_keys_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
+  if (!is_offered(context) || problem.is_part) return false;
+  bool is_launched = false;
+  with_first(
+      BackwardVariants{},
+      [&]<class Tiles>(Tiles) {
+        return fits<Tiles>(problem) && Tiles::kBackwardBytes <= context.device.block_shared_bytes;
+      },
+      [&]<class Tiles>(Tiles) {
+        with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+          is_launched = launch_backward<Element, Tiles>(problem, buffers, context);
+        });
+      });
+  return is_launched;
+}
+
+}  // namespace jax_attn::cuda
