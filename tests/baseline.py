@@ -52,18 +52,36 @@ def _wide_scores(formula, query, key, **options):
     return scores + _exact_product(formula, query, rest, **options)
 
 
+def _scores_in_runs(terms, formula, query, key, **options):
+    """As a matrix instruction sums: so many products at a time, and then to the accumulator."""
+
+    def runs(x):
+        padded = jnp.pad(x, [(0, 0)] * 3 + [(0, -x.shape[-1] % terms)])
+        return jnp.moveaxis(padded.reshape(*x.shape[:3], -1, terms), 3, 0)
+
+    def add(scores, run):
+        return scores + _exact_product(formula, *run, **options), None
+
+    zeros = jnp.zeros((len(query), query.shape[2], query.shape[1], key.shape[1]), jnp.float32)
+    return jax.lax.scan(add, zeros, (runs(query), runs(key)))[0]
+
+
 @functools.partial(
-    jax.jit, static_argnames="in_tf32", compiler_options=_ONE_SUM_A_PRODUCT | QUICKLY
+    jax.jit,
+    static_argnames=("in_tf32", "fused_terms"),
+    compiler_options=_ONE_SUM_A_PRODUCT | QUICKLY,
 )
-def attention(query, key, value, d_out, d_lse, rules, *, in_tf32):
+def attention(query, key, value, d_out, d_lse, rules, *, in_tf32, fused_terms=None):
     """With the roundings of `jax.nn.dot_product_attention`.
 
     It runs on the device under test, because precision is the device's too: tensor cores truncate
-    their float32 sums.
+    their float32 sums. For a simulated one, `fused_terms` gives the order in which it sums.
     """
     product = _tf32_product if in_tf32 else _exact_product
     is_wide = query.shape[-1] > 256 and query.dtype != jnp.float32
     scores_of = _wide_scores if is_wide else product
+    if fused_terms:
+        scores_of = functools.partial(_scores_in_runs, fused_terms)
 
     def forward(query, key, value, bias, sinks, score_mod):
         key, value = (x.repeat(query.shape[2] // x.shape[2], axis=2) for x in (key, value))

@@ -135,6 +135,22 @@ class Case:
         return is_default and isinstance(backend, _backends.CudaBackend)
 
     @property
+    def fused_terms(self):
+        """The products that a simulated GPU sums at a time, where that matters: under a soft cap,
+        which hides from the floor how large the scores, and so the roundings of their sums, are."""
+        device = jax.config.jax_default_device or jax.devices()[0]
+        if (
+            device.platform != "cpu"
+            or self.query.itemsize != 2
+            or not self.options.get("logits_soft_cap")
+        ):
+            return None
+        terms = {_backends.CudaBackend: 16, _backends.RocmBackend: 8}
+        return next(
+            (n for kind, n in terms.items() if isinstance(_backends.BACKENDS["cpu"], kind)), None
+        )
+
+    @property
     def _traced(self):
         def is_traced(option):
             leaves = jax.tree.leaves(option)
@@ -207,7 +223,9 @@ def assert_right(case, results=None, ignored=(), is_latent=False):
     results = case.run() if results is None else results
     rules = case.rules
     (expected, sizes, largest_logit), plain = references.of(
-        (*case.inputs, case.d_out, case.d_lse, rules), in_tf32=case.in_tf32
+        (*case.inputs, case.d_out, case.d_lse, rules),
+        in_tf32=case.in_tf32,
+        fused_terms=case.fused_terms,
     )
 
     if is_latent:

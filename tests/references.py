@@ -11,13 +11,13 @@ _MOST_KEPT = 4
 _kept = {}
 
 
-def of(arguments, *, in_tf32):
+def of(arguments, **arithmetic):
     device = jax.config.jax_default_device or jax.devices()[0]
-    key = _digest(arguments), in_tf32, device
+    key = _digest(arguments), *arithmetic.values(), device
     if key not in _kept:
         if len(_kept) == _MOST_KEPT:
             del _kept[next(iter(_kept))]
-        plain = jax.device_get(baseline.attention(*arguments, in_tf32=in_tf32))
+        plain = jax.device_get(baseline.attention(*arguments, **arithmetic))
         _kept[key] = oracle.attention(*arguments), plain
     return _kept[key]
 

@@ -152,9 +152,12 @@ class CentreTile {
       const Broadcast& shape = problem_.bias.shape;
       const int64_t column =
           shape.plane_offset(sequence_.batch, head()) + key * shape.column_stride();
-      keep_if([&](int query) {
-        return !problem_.bias.is_masking_at(column + int64_t{query} * shape.row_stride());
-      });
+      const int64_t first = column + int64_t{all.begin} * shape.row_stride();
+      if (problem_.bias.masks_any(first, shape.row_stride(), shape.rows > 1 ? all.size() : 1)) {
+        keep_if([&](int query) {
+          return !problem_.bias.masks_any(column + int64_t{query} * shape.row_stride(), 0, 1);
+        });
+      }
     }
     return wanted;
   }

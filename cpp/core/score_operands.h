@@ -39,14 +39,17 @@ struct Bias {
 
   JAX_ATTN_INLINE explicit operator bool() const { return data != nullptr; }
 
-  // Whether an element is -1000 or lower. Additive masks are, and no learned bias comes near. The
-  // bits of negative floats grow with their magnitude, and those of a float32 begin as a bfloat16.
-  JAX_ATTN_INLINE bool is_masking_at(int64_t offset) const {
-    constexpr uint16_t kLimitInFloat16 = 0xe3d0, kLimitInBFloat16 = 0xc47a;
+  // Whether any of `count` evenly spaced elements is -1000 or lower. Additive masks are, and no
+  // learned bias comes near. The bits of negative floats grow with their magnitude, and those of a
+  // float32 begin as a bfloat16.
+  JAX_ATTN_INLINE bool masks_any(int64_t first, int64_t stride, int count) const {
+    constexpr uint32_t kLimitInFloat16 = 0xe3d0, kLimitInBFloat16 = 0xc47a;
     const int is_wide = type == ElementType::kFloat32;
-    const uint16_t* const upper_halves = static_cast<const uint16_t*>(data) + is_wide;
-    return upper_halves[offset << is_wide] >=
-           (type == ElementType::kFloat16 ? kLimitInFloat16 : kLimitInBFloat16);
+    const uint16_t* upper_half = static_cast<const uint16_t*>(data) + is_wide + (first << is_wide);
+    uint32_t largest = 0;
+    for (int i = 0; i < count; ++i, upper_half += stride << is_wide)
+      largest = greater<uint32_t>(largest, *upper_half);
+    return largest >= (type == ElementType::kFloat16 ? kLimitInFloat16 : kLimitInBFloat16);
   }
 };
 

@@ -11,6 +11,8 @@ namespace jax_attn::gpu {
 
 inline constexpr int kCentreThreads = CentreTile::kPatternedQueries;
 
+inline constexpr SampleBits kEveryFourth = 0x8888888888888888;
+
 struct CentreParams {
   Problem problem;
   const void* key;
@@ -28,22 +30,22 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
                                   KeySample sample, Interval group, SampleBits keys) {
   constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element), kInFlight = 16;
   const int64_t stride = params.problem.key_layout().row_stride() / kPerWord * sample.stride;
-  const int lowest = lowest_bit(keys);
+  const int lowest = lowest_bit(keys), step = keys & ~kEveryFourth ? 1 : 4;
   for (int word = Lanes::thread(); word < params.problem.head_size / kPerWord;
        word += kCentreThreads) {
     const auto* const own =
         reinterpret_cast<const uint32_t*>(tile.key<Element>(params.key, sample.first)) + word;
     float sums[kPerWord] = {};
     JAX_ATTN_NO_UNROLL
-    for (int first = lowest; first < sample.size && keys >> first != 0; first += kInFlight) {
-      const uint32_t counted = keys >> first;
+    for (int first = lowest; first < sample.size && keys >> first != 0; first += kInFlight * step) {
+      const auto counts = [&](int i) { return (keys >> first >> i * step & 1) != 0; };
       uint32_t words[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
-        words[i] = own[(counted >> i & 1 ? first + i : lowest) * stride];
+        words[i] = own[(counts(i) ? first + i * step : lowest) * stride];
 #pragma unroll
       for (int i = 0; i < kInFlight * kPerWord; ++i) {
-        const uint32_t bits = counted >> i / kPerWord & 1 ? words[i / kPerWord] : 0;
+        const uint32_t bits = counts(i / kPerWord) ? words[i / kPerWord] : 0;
         sums[i % kPerWord] += Floats::template widen<Element>(bits, i % kPerWord);
       }
     }
@@ -52,6 +54,12 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
     reinterpret_cast<uint32_t*>(tile.centre_of<Element>(group))[word] =
         Floats::template pack<Element>(sums);
   }
+}
+
+// With a pattern the samples have every key, and reading them all would take as long as the
+// prologue. Of a group that sees most of its sample, one key in four is enough.
+JAX_ATTN_DEVICE SampleBits thinned(SampleBits keys) {
+  return count_ones(keys & kEveryFourth) > KeySample::kMaxKeys / 8 ? keys & kEveryFourth : keys;
 }
 
 template <class Lanes>
@@ -98,7 +106,7 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
       const bool are_alike = all_see_whole_sample<Lanes>(shared, sample, queries);
       const auto average = [&](Interval group, SampleBits keys) {
         average_keys<Lanes, Element, Floats>(params, tile, sample, group,
-                                             are_alike ? sample.all() : keys);
+                                             thinned(are_alike ? sample.all() : keys));
         if (group.contains(own_query)) own_index = tile.index_of(group);
       };
       wanted &= ~tile.for_each_group(shared.viewers, are_alike ? 1 : sample.size, average);

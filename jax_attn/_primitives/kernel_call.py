@@ -141,7 +141,7 @@ class _Call:
             call = convention.attention_call(operation, own, types, options, self.key_sharers)
             return short_sequences.bind(backend, call, bound, own)
 
-        results = segment_runs.run(backend, bind, given)
+        results = segment_runs.run(backend, bind, given, options)
         return {
             name: x[..., : unpadded.shape[-1]]
             for (name, unpadded), x in zip(wanted.items(), results, strict=True)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jax_attn._backends import Backend
 from jax_attn._spec.operands import Arrays
+from jax_attn._spec.options import Options
 
 _IDS = ("query_segments", "key_segments")
 
@@ -21,10 +22,10 @@ _LEAST_TOKENS = 8192  # of the whole batch; with fewer, the choice costs more th
 
 
 def run(
-    backend: Backend, call: Callable[[Arrays], Sequence[Array]], operands: Arrays
+    backend: Backend, call: Callable[[Arrays], Sequence[Array]], operands: Arrays, options: Options
 ) -> Sequence[Array]:
     """Gives `call` the operands, with offsets for the ids if the device finds that it may."""
-    if not backend.is_gpu or not _may_be_packed(operands) or not os.environ.get("RUNS"):
+    if not backend.is_gpu or not _may_be_packed(operands, options) or not os.environ.get("RUNS"):
         return call(operands)
     query_ids, key_ids = (operands[name] for name in _IDS)
     room = min(query_ids.shape[1] // _TOKENS_OF_A_RUN + 4, _MOST_RUNS)
@@ -35,8 +36,11 @@ def run(
     return jax.lax.cond(fits, lambda: call(packed), lambda: call(operands))
 
 
-def _may_be_packed(operands: Arrays) -> bool:
+def _may_be_packed(operands: Arrays, options: Options) -> bool:
+    """All entries choose together, which must change no bit of a reproducible or quantised one."""
     if _IDS[0] not in operands or operands.keys() & _OBSTACLES:
+        return False
+    if options.reproducible or options.quantize or options.is_part:
         return False
     queries, keys = (operands[name] for name in _IDS)
     return (

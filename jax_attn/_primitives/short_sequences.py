@@ -38,7 +38,7 @@ def _bounded_calls(
 ) -> dict[int, convention.Call]:
     """Those for which a bound on the lengths changes the kernel."""
     sequences = packed_sequences(operands)
-    if call.is_symbolic() or sequences < _LEAST_SEQUENCES:
+    if call.is_symbolic() or sequences < _LEAST_SEQUENCES or call.attributes.get("reproducible"):
         return {}
     if max(operands[name].shape[1] for name in ("query", "key")) > _MOST_MEAN_LENGTH * sequences:
         return {}

@@ -103,8 +103,5 @@ def test_random_call(backend, seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 120))
-def test_random_packed_call(request, backend, seed):
-    if request.node.callspec.id == "simulated-gfx950-119":
-        reason = "with a soft cap, one log-sum-exp is off by 7.2e-6, and 4.9e-6 is allowed"
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
+def test_random_packed_call(backend, seed):
     assert_right(draw_case(seed, backend, packed=True))

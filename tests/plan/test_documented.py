@@ -86,3 +86,16 @@ def test_each_cell(row, column, monkeypatch):
             # One decoding kernel serves every NVIDIA GPU.
             is_shared = record.kernel == "decoding" and family.startswith("sm")
             assert is_shared or (record.kernel and record.kernel.partition(" ")[0]) == family
+
+
+@pytest.mark.parametrize("column", range(len(DEVICES)), ids=DEVICES)
+def test_the_row_of_tangents(column, monkeypatch):
+    cell, device = cells_of("Tangents")[COLUMNS[column]], DEVICES[column]
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm100" * (device == "sm100"))
+    x = jax.ShapeDtypeStruct((1, TOKENS, 2, 128), jnp.bfloat16)
+    *_, record = jax_attn.explain(lambda x: jax.jvp(dense(), (x,), (x,)), x, device=device)
+    family = record.kernel and record.kernel.partition(" ")[0]
+    assert (record.operation, family) == (
+        "tangent",
+        {"yes": FAMILIES[column], "sm80": "sm80"}.get(cell),
+    )

@@ -39,8 +39,10 @@ constexpr Candidate<ForwardBuffers> kFp8Forward[] = {
 };
 
 constexpr Candidate<BackwardBuffers> kBackward[] = {
+    {"sm90 few-keys backward", kSm90, kSm90FewKeysSupport, sm90_few_keys_backward},
     {"few-keys backward", kSm80, kFewKeysBackwardSupport, few_keys_backward},
     {"sm100 backward", kSm100, kSm100BackwardSupport, sm100_backward},
+    {"sm90 shared-bias backward", kSm90, kSm90SharedBiasSupport, sm90_shared_bias_backward},
     {"sm90 backward", kSm90, kSm90BackwardSupport, sm90_backward},
     {"sm90 two-pass backward", kSm90, kSm90TwoPassSupport, sm90_two_pass_backward},
     {"sm80 backward", kSm80, kSm80OnePassSupport, sm80_one_pass_backward},

@@ -1,8 +1,8 @@
 // The running softmax of a thread's two rows, with FP8 weights.
 //
-// E4M3 has no range to spare, so unlike warp::OnlineSoftmax this follows the true maximum. It
-// rescales only when a vote finds that some row's has grown. In all other rows, and in every row
-// otherwise, the factor would be exactly 1, so being lazy changes no bit.
+// E4M3 has little range to spare, so unlike warp::OnlineSoftmax this follows the maximum closely.
+// It rescales only when a vote finds that some row needs it. In all other rows the factor is
+// exactly 1, so a row's bits do not depend on its neighbours.
 #pragma once
 
 #include <cfloat>
@@ -33,9 +33,8 @@ class Softmax {
     find_peaks(scores, peaks);
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) peaks[row] *= factors.of[row];
-    if (ptx::any_lane(peaks[0] > maxima_[0] || peaks[1] > maxima_[1])) {
+    if (ptx::any_lane(needs_raising(0, peaks[0]) || needs_raising(1, peaks[1])))
       raise_maxima(peaks, out);
-    }
   }
 
   // The second half. After `kEarlyColumns` of a thread's, it calls `announce(a sum of them)`.
@@ -69,6 +68,14 @@ class Softmax {
   // The largest weight is the largest power of two in E4M3.
   static constexpr float kLog2OfPeak = 8.0f;
 
+  // The maximum's own weight is exact, which matters where one key dominates its row. In a row
+  // whose weights already sum to many peaks, a new one may pass the peak up to 448, the end of
+  // E4M3.
+  JAX_ATTN_DEVICE bool needs_raising(int row, float peak) const {
+    constexpr float kLog2OfHeadroom = 0.8f, kSpreadSum = 4 * 256.0f;  // of a thread's columns
+    return peak > maxima_[row] + (sums_[row] > kSpreadSum ? kLog2OfHeadroom : 0.0f);
+  }
+
   // This thread's largest scores. Once no maximum is negative, no negative score matters, and all
   // others are ordered like their bits, which can be compared three at a time.
   JAX_ATTN_DEVICE void find_peaks(const Scores& scores, float (&peaks)[kThreadRows]) const {
@@ -94,7 +101,8 @@ class Softmax {
     float corrections[kThreadRows];
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
-      const float raised = ptx::max(maxima_[row], warp::quad_maximum(peaks[row]));
+      const float raised =
+          warp::quad_maximum(needs_raising(row, peaks[row]) ? peaks[row] : maxima_[row]);
       corrections[row] = ptx::exp2(maxima_[row] - raised);
       maxima_[row] = raised;
       sums_[row] *= corrections[row];

@@ -25,17 +25,24 @@ JAX_ATTN_DEVICE void run_kernel(Summarise<Element, kHeadSize>,
   const float key_share = samples ? 1.0f / (tile.sequence_keys() / kChunkTerms) : share;
 
   Summary own[kPatchChannels];
+  warp::Run<Element, kPatchChannels> own_values[kChunkTerms];
+#pragma unroll
+  for (int index = 0; index < kChunkTerms; ++index)
+    own_values[index] =
+        warp::load_run<kPatchChannels>(values, patch.key(index), patch.first_channel);
+#pragma unroll 4
+  for (int index = 0; index < (samples ? 1 : kChunkTerms); ++index) {
+    const auto key = warp::load_run<kPatchChannels>(keys, patch.key(index), patch.first_channel);
+#pragma unroll
+    for (int i = 0; i < kPatchChannels; ++i) own[i].key_mean += key[i] * key_share;
+  }
 #pragma unroll
   for (int index = 0; index < kChunkTerms; ++index) {
-    const int row = patch.key(index);
-    const auto key = index == 0 || !samples
-                         ? warp::load_run<kPatchChannels>(keys, row, patch.first_channel)
-                         : warp::Run<Element, kPatchChannels>{};
-    const auto value = warp::load_run<kPatchChannels>(values, row, patch.first_channel);
+    if (!values.rows.contains(patch.key(index))) continue;
 #pragma unroll
     for (int i = 0; i < kPatchChannels; ++i) {
-      if (keys.rows.contains(row))
-        include(own[i], {key[i] * key_share, value[i] * share, value[i], value[i]});
+      const float value = own_values[index][i];
+      include(own[i], {-0.0f, value * share, value, value});
     }
   }
   ptx::shared_storage<SummaryStorage<kHeadSize>>().combine(

@@ -25,7 +25,7 @@ JAX_ATTN_DEVICE T load_global(const T* address) {
   return __ldg(address);
 }
 
-// For data that other threads of the block may have written or added to, before a barrier.
+// For data that this thread has written or added to.
 template <class T>
 JAX_ATTN_DEVICE T load_through_l2(const T* address) {
   return __ldcg(address);

@@ -27,26 +27,14 @@ struct BackwardStorage {
   SideTiles<Element, Tiles::kHeld, Tiles::kHeadSize, Tiles::kValueSize> held;
   SideTiles<Element, Tiles::kStreamed, Tiles::kHeadSize, Tiles::kValueSize, Scores::kRun>
       streamed[Tiles::kStages];
-  OnlyIf<Tiles::kStagesBias && !Tiles::kSharesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
+  OnlyIf<Tiles::kStagesBias, StagedBias<Tiles>[Tiles::kStages]> bias;
   OnlyIf<Tiles::kSumsQueries, ScoreGradientTile<Tiles>[Tiles::kStages]> d_scores;
   alignas(16) float statistics[Tiles::kStages][kStatistics]
                               [Tiles::kStreamed];  // of the streamed queries
   gpu::Task task;
 };
 
-// The warps of one task are a team. Usually that is the whole block, but see shared_bias.h.
 template <class Tiles>
-struct OnlyTeam {
-  BackwardStorage<Tiles>& shared;
-
-  JAX_ATTN_DEVICE auto& bias(int stage) const { return shared.bias[stage]; }
-  JAX_ATTN_DEVICE bool loads_bias() const { return true; }
-  JAX_ATTN_DEVICE bool is_spare() const { return false; }
-  JAX_ATTN_DEVICE bool tests_every_score() const { return false; }
-  JAX_ATTN_DEVICE void add_bias_gradient(int, int, int) const {}
-};
-
-template <class Tiles, class Team = OnlyTeam<Tiles>>
 class BackwardBlock {
   using Element = typename Tiles::Element;
   using Math = typename Tiles::Math;
@@ -71,12 +59,8 @@ class BackwardBlock {
   using Storage = BackwardStorage<Tiles>;
 
   JAX_ATTN_DEVICE BackwardBlock(const BackwardParams<Tiles>& params, Storage& shared)
-      : BackwardBlock(params, shared, Team{shared}) {}
-
-  JAX_ATTN_DEVICE BackwardBlock(const BackwardParams<Tiles>& params, Storage& shared, Team team)
       : params_(params),
         shared_(shared),
-        team_(team),
         task_(shared.task),
         rows_(params.problem, task_),
         scale_(task_.scale),
@@ -100,7 +84,7 @@ class BackwardBlock {
         main_loop(task_.head + member, end, earlier);
       }
     }
-    if (!team_.is_spare()) store_gradients();
+    store_gradients();
   }
 
  private:
@@ -140,13 +124,10 @@ class BackwardBlock {
         [&](gpu::Step step, int stage, auto is_ragged) {
           constexpr bool kRagged = decltype(is_ragged)::value;
           streamed.template start<kRagged>(shared_.streamed[stage], step.first);
-          if constexpr (Tiles::kStagesBias) {
-            if (team_.loads_bias()) bias.template start<kRagged>(team_.bias(stage), step);
-          }
+          if constexpr (Tiles::kStagesBias) bias.template start<kRagged>(shared_.bias[stage], step);
           if constexpr (kHoldsKeys) start_copy_of_statistic(own_statistic, step, stage);
         },
         [&](gpu::Step step, int stage, bool) {
-          step.partial |= team_.tests_every_score();
           if (Tiles::kSumsQueries || !rows_.see_nothing_of(step)) accumulate(head, step, stage);
           if (last_stage != kNoStage) add_query_gradient(head, last_stage, last_query);
           last_stage = stage, last_query = step.first;
@@ -170,8 +151,6 @@ class BackwardBlock {
   // It trails by a step, so that the barrier which brings the next tiles also brings everyone's dS.
   JAX_ATTN_DEVICE void add_query_gradient(int head, int stage, int first_query) const {
     if constexpr (Tiles::kSumsQueries) {
-      team_.add_bias_gradient(head, stage, first_query);
-      if (team_.is_spare()) return;
       const Problem& problem = params_.problem;
       float* const row_sums = params_.buffers.centring.row_sums;
       shared_.d_scores[stage].add_product(
@@ -184,7 +163,7 @@ class BackwardBlock {
 
   // Where keys are held, a thread copies one statistic of one of a step's queries.
   JAX_ATTN_DEVICE const float* statistic_to_copy(int head) const {
-    const uint32_t thread = ptx::held_thread_index() % Tiles::kThreads;
+    const uint32_t thread = ptx::held_thread_index();
     const float* own = array_of(thread / Tiles::kStreamed) +
                        params_.problem.row_offset(task_.sequence, head) + thread % Tiles::kStreamed;
     ptx::pin(own);
@@ -193,7 +172,7 @@ class BackwardBlock {
 
   JAX_ATTN_DEVICE void start_copy_of_statistic(const float* own, gpu::Step step, int stage) {
     static_assert(kStatistics * Tiles::kStreamed <= Tiles::kThreads);
-    const uint32_t thread = ptx::held_thread_index() % Tiles::kThreads;
+    const uint32_t thread = ptx::held_thread_index();
     if (thread >= kStatistics * Tiles::kStreamed) return;
     ptx::copy_async<sizeof(float)>(
         ptx::shared_address(shared_.statistics[stage]) + thread * sizeof(float), own + step.first,
@@ -256,7 +235,7 @@ class BackwardBlock {
     const auto tile = rows_.tile(fragment, head, step);
     const auto add_bias = [&](Scores& own, float factor) {
       if constexpr (Tiles::kStagesBias) {
-        team_.bias(stage).add_to(own, rows_.first_in_tile(fragment), factor);
+        shared_.bias[stage].add_to(own, rows_.first_in_tile(fragment), factor);
         warp::subtract_log_sum(own, per_query(kLogSum, fragment, stage).template load<Scores>());
       } else {
         warp::add_bias_less_log_sum(own, tile, factor, params_.buffers.lse);
@@ -303,7 +282,6 @@ class BackwardBlock {
 
   const BackwardParams<Tiles>& params_;
   Storage& shared_;
-  const Team team_;
   const gpu::Task& task_;
   const WarpRows<Tiles> rows_;
   const float scale_;

@@ -22,7 +22,6 @@ enum class Pass {
   kKeyGradient,
   kAllGradients,
   kAllGradientsLarge,
-  kWithSharedBias,  // all gradients, that of the bias too; see shared_bias.h
   kCaptureGradients,
   kTangent
 };
@@ -95,14 +94,12 @@ struct Tiles {
       kPass == Pass::kForward && std::is_same_v<Features, Patterned>;
   using Element = typename Math::Element;
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
-  static constexpr bool kSumsQueries = kPass == Pass::kAllGradients ||
-                                       kPass == Pass::kAllGradientsLarge ||
-                                       kPass == Pass::kWithSharedBias;
-  static constexpr bool kSharesBias = kPass == Pass::kWithSharedBias;
+  static constexpr bool kSumsQueries =
+      kPass == Pass::kAllGradients || kPass == Pass::kAllGradientsLarge;
   static constexpr Side kSide =
       kSumsQueries || kPass == Pass::kKeyGradient ? Side::kKeys : Side::kQueries;
   static constexpr int kSharedBytes =
-      kPass == Pass::kAllGradientsLarge || kSharesBias ? kLargeSharedBytes : kSmallSharedBytes;
+      kPass == Pass::kAllGradientsLarge ? kLargeSharedBytes : kSmallSharedBytes;
 
   static constexpr Geometry kGeometry = geometry_of(kPass, kHeadSize * sizeof(Element), kHeadSize);
 
@@ -208,25 +205,6 @@ struct BackwardStorage;
 template <class Tiles>
 struct Backward : Kernel<BackwardParams<Tiles>, BackwardStorage<Tiles>, Tiles::kThreads,
                          Tiles::kResidentBlocks> {};
-
-// What would be the resident blocks of a multiprocessor are the teams of one block here.
-template <class Tiles>
-struct SharedBiasStorage;
-
-template <class Tiles>
-struct SharedBiasBackward : Kernel<BackwardParams<Tiles>, SharedBiasStorage<Tiles>,
-                                   Tiles::kResidentBlocks * Tiles::kThreads, 1> {
-  static constexpr int kTeams = Tiles::kResidentBlocks;
-
-  // The teams of a block share an entry of the bias.
-  JAX_ATTN_INLINE static int blocks_per_entry(const Broadcast& bias) {
-    return ceil_div(bias.sharers, kTeams);
-  }
-};
-
-// Float16's dS has a gain for each entry, and so cannot be added up as it is.
-using SharedBiasVariants = TypeList<Tiles<Pass::kWithSharedBias, Arithmetic<BFloat16>, Biased, 32>,
-                                    Tiles<Pass::kWithSharedBias, Arithmetic<BFloat16>, Biased, 64>>;
 
 template <class Tiles>
 struct CaptureStorage;

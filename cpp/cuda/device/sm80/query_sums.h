@@ -19,9 +19,7 @@ struct QueryShare {
   static constexpr int kFragments = Tiles::kStreamed / warp::kRows / (kWarps / kChannelWarps);
   using Sums = warp::Accumulator<kChannels>;
 
-  JAX_ATTN_DEVICE static uint32_t own_warp() {
-    return ptx::held_thread_index() / warp::kThreads % kWarps;
-  }
+  JAX_ATTN_DEVICE static uint32_t own_warp() { return ptx::held_thread_index() / warp::kThreads; }
   JAX_ATTN_DEVICE static int first_query() {
     return own_warp() / kChannelWarps * kFragments * warp::kRows;
   }
@@ -113,20 +111,6 @@ class ScoreGradientTile {
           [](float* address, const float* values) { ptx::reduce_add_widest(address, values); });
       if (sums_rows) warp::add_row_totals(row_sums, first, totals[i]);
     }
-  }
-
-  // Adds 16 queries by 16 keys to `sums`, as a product with the identity. A thread gets four keys
-  // in a row: two as the columns of one half of the result, and two as those of the other.
-  JAX_ATTN_DEVICE void add_transposed(float (&sums)[2][4], int first_query, int first_key) const {
-    const uint32_t lane = held_lane(), row = lane % 8;
-    const uint32_t key = first_key + row / 2 * 4 + lane / 16 * 2 + row % 2;
-    uint32_t terms[4];
-    ptx::load_matrices_transposed(
-        terms, tile_.cursor(key, first_query / kChunkElements + lane / 8 % 2).address);
-    const int diagonal = lane / warp::kQuadLanes - lane % warp::kQuadLanes * 2;
-    const uint32_t identity = ptx::pack<Element>(diagonal == 0, diagonal == 1);
-    ptx::mma<Element>(sums[0], terms, identity, 0);
-    ptx::mma<Element>(sums[1], terms, 0, identity);
   }
 
  private:

@@ -62,6 +62,12 @@ struct Splitting : Whole {
   static constexpr bool kSplitsTail = true;
 };
 
+// What the backward pass reads of one side: queries with dO, or keys with values.
+struct SideMaps {
+  TensorMap for_scores;
+  TensorMap for_weights;  // for their gradient, dP = dO V'
+};
+
 // One block fills a multiprocessor, and stays there until the work is done.
 template <class Params, class Storage, class BlockRoles>
 using PersistentKernel =

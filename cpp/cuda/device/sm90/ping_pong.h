@@ -11,9 +11,6 @@ namespace jax_attn::sm90 {
 template <int kConsumers>
 class PingPong {
  public:
-  // Named barriers from here on are free.
-  static constexpr int kEndOfBarriers = 1 + kConsumers;
-
   JAX_ATTN_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
     if (consumer == kConsumers - 1) signal();
   }

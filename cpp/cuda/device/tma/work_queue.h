@@ -24,6 +24,15 @@ class TaskQueue {
     return slot.task;
   }
 
+  // The same for one that is too large for the producer's registers, which `fill` writes in place.
+  template <class Fill>
+  JAX_ATTN_DEVICE const Task& emplace(uint32_t item, Fill fill) {
+    Slot& slot = acquire(item);
+    fill(slot.task), slot.closed = false;
+    pipeline_.publish(item);
+    return slot.task;
+  }
+
   JAX_ATTN_DEVICE void close(uint32_t item) {
     acquire(item).closed = true;
     pipeline_.publish(item);

@@ -2,8 +2,10 @@
 
 #include "core/decoding.h"
 #include "cuda/device/sm80/few_keys/config.h"
+#include "cuda/device/sm90/few_keys/config.h"
 #include "cuda/host/launchers/launchers.h"
 #include "cuda/host/launchers/passes.h"
+#include "cuda/host/launchers/sm90_backward.h"
 #include "cuda/host/launchers/variants.h"
 #include "gpu/host/stream_split.h"
 
@@ -45,43 +47,60 @@ bool can_sum_bias(const Problem& problem, const BiasGradient& d_bias) {
          (d_bias.shape.heads == 1 || problem.group_size() == 1);
 }
 
-template <class Element, class Tiles>
-bool launch_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
-  const int workers =
-      context.device.multiprocessors *
-      lesser(Tiles::kBackwardBlocks, context.device.resident_blocks(Tiles::kBackwardBytes));
-  const int query_tiles = query_tiles_of<Tiles>(problem);
-  const int steps = gpu::checked_work_count(int64_t{query_tiles} * problem.group_size());
-  const Sequences sequences = Sequences::of(problem, Tiles::kSize);
+// What the backward kernels of the two families differ in.
+struct BackwardLoop {
+  int tile;
+  int query_tiles;
+  int workers;
+  bool can_sum_bias;
+};
+
+// Divides the work, and calls `launch(blocks, params)` with the passes that may follow it.
+template <class Element, class Launch>
+bool run_backward(const Problem& problem, const BackwardBuffers& buffers, Context context,
+                  BackwardLoop loop, Launch launch) {
+  const int steps = gpu::checked_work_count(int64_t{loop.query_tiles} * problem.group_size());
+  const Sequences sequences = Sequences::of(problem, loop.tile);
   const int64_t key_heads = int64_t{problem.batch} * sequences.per_entry * problem.key_heads;
 
   // The kernel's sums run unbroken, so a long one must be cut into parts; see warp/long_sum.h.
-  const int least_parts = ceil_div(steps, warp::kRunTerms<Element> / Tiles::kSize);
-  const bool sums_bias = least_parts == 1 && can_sum_bias<Tiles>(problem, buffers.d_bias);
-  const bool may_split = !problem.reproducible && !sums_bias &&
+  const int least_parts = ceil_div(steps, warp::kRunTerms<Element> / loop.tile);
+  const bool sums_bias = least_parts == 1 && loop.can_sum_bias;
+  const bool may_split = !problem.reproducible && !sums_bias && !problem.is_packed() &&
                          context.has_room_for([&](Context own) { take_key_sums(problem, own); });
   if (!may_split && least_parts > 1) return false;
-  const gpu::StreamSplit split{.items = key_heads,
-                               .steps = steps,
-                               .workers = workers,
-                               .steps_to_store = 0,
-                               .steps_to_add = 2};
+  const gpu::StreamSplit split{key_heads, steps, loop.workers, /*steps_to_store=*/0,
+                               /*steps_to_add=*/2};
   const int parts = may_split ? split.best_parts(least_parts) : 1;
   const int items = gpu::checked_work_count(key_heads * parts);
 
-  Context main = context;
-  const passes::KeySums sums = parts > 1 ? take_key_sums(problem, main) : passes::KeySums{};
-  main.launch<Backward<Element, Tiles>>(
-      sums_bias ? buffers.d_bias.parts * buffers.d_bias.shape.heads : lesser(items, workers),
-      {problem, buffers, sequences, {items, parts, query_tiles, steps}, sums, sums_bias});
-  round_key_sums(problem, buffers, sums, main);
+  Context own = context;
+  const passes::KeySums sums = parts > 1 ? take_key_sums(problem, own) : passes::KeySums{};
+  launch(
+      sums_bias ? buffers.d_bias.parts * buffers.d_bias.shape.heads : lesser(items, loop.workers),
+      {problem, buffers, sequences, {items, parts, loop.query_tiles, steps}, sums, sums_bias});
+  round_key_sums(problem, buffers, sums, own);
 
   if (buffers.d_bias.data && !sums_bias) {
     BackwardBuffers rest = buffers;
     rest.centring = {}, rest.delta = nullptr;
-    sum_further_gradients(problem, rest, gather_statistics(problem, rest, context), context);
+    const passes::StatisticsArrays statistics = gather_statistics(problem, rest, context);
+    sum_further_gradients(problem, rest, statistics, context);
   }
   return true;
+}
+
+template <class Element, class Tiles>
+bool launch_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
+  const int resident =
+      lesser(Tiles::kBackwardBlocks, context.device.resident_blocks(Tiles::kBackwardBytes));
+  const BackwardLoop loop{Tiles::kSize, query_tiles_of<Tiles>(problem),
+                          context.device.multiprocessors * resident,
+                          can_sum_bias<Tiles>(problem, buffers.d_bias)};
+  return run_backward<Element>(problem, buffers, context, loop,
+                               [&](int blocks, const BackwardParams& params) {
+                                 context.launch<Backward<Element, Tiles>>(blocks, params);
+                               });
 }
 
 }  // namespace
@@ -117,6 +136,28 @@ bool few_keys_backward(const Problem& problem, const BackwardBuffers& buffers, C
           is_launched = launch_backward<Element, Tiles>(problem, buffers, context);
         });
       });
+  return is_launched;
+}
+
+// Up to half of its keys, the portable kernels have smaller tiles.
+bool sm90_few_keys_backward(const Problem& problem, const BackwardBuffers& buffers,
+                            Context context) {
+  constexpr int kTile = sm90::FewKeysTiles::kSize;
+  if (!is_offered(context) || problem.is_part || problem.is_packed() || problem.keys > kTile ||
+      problem.keys <= kTile / 2) {
+    return false;
+  }
+  const BackwardLoop loop{kTile, TileSlots{problem, Side::kQueries, kTile}.count(),
+                          context.device.multiprocessors, false};
+  bool is_launched = false;
+  with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+    is_launched = run_backward<Element>(
+        problem, buffers, context, loop, [&](int blocks, const BackwardParams& call) {
+          context.launch<sm90::FewKeysBackward<Element>>(
+              blocks, {side_maps(problem, buffers, Side::kKeys, kTile, context),
+                       side_maps(problem, buffers, Side::kQueries, kTile, context), call});
+        });
+  });
   return is_launched;
 }
 

@@ -109,7 +109,7 @@ struct Sm120Loop {
 // longer to begin and to end. The batch has no say, so that it does not change a sequence's
 // precision. A reproducible call, or one that names its family, gets FP8 at any length.
 bool is_faster_in_16_bits(const Problem& problem, const Context& context) {
-  const int least_queries = problem.widest_head() <= 64 ? 4096 : 2560, least_keys = 1536;
+  const int least_queries = problem.widest_head() <= 64 ? 4096 : 3072, least_keys = 1536;
   if (context.chosen_family != kNoneChosen || !runs(kSm90, context.device, kNoneChosen) ||
       !kSm90Fp8Support.takes(problem) || problem.reproducible) {
     return false;

@@ -40,6 +40,10 @@ inline constexpr Support kFewKeysBackwardSupport{
     "few-keys", kFewKeysSupport.features | kReproducible, 128, kMaxPosition};
 bool few_keys_backward(const Problem&, const BackwardBuffers&, Context);
 
+inline constexpr Support kSm90FewKeysSupport{"few-keys", kFewKeysBackwardSupport.features, 64,
+                                             kMaxPosition};
+bool sm90_few_keys_backward(const Problem&, const BackwardBuffers&, Context);
+
 inline constexpr Support kSm80Support{"CUDA", kDenseFeatures | kReproducible | kFloat32, 256,
                                       kMaxPosition};
 bool sm80_forward(const Problem&, const ForwardBuffers&, Context);
@@ -59,6 +63,9 @@ bool sm90_forward(const Problem&, const ForwardBuffers&, Context);
 
 inline constexpr Support kSm90BackwardSupport{"sm90", kDenseFeatures, 256, kMaxPosition};
 bool sm90_backward(const Problem&, const BackwardBuffers&, Context);
+
+inline constexpr Support kSm90SharedBiasSupport{"sm90", kBias | kMask, 64, kMaxPosition};
+bool sm90_shared_bias_backward(const Problem&, const BackwardBuffers&, Context);
 
 inline constexpr Support kSm90TwoPassSupport{"sm90", kDenseFeatures | kReproducible, 128,
                                              kMaxPosition};

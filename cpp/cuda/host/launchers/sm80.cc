@@ -53,40 +53,6 @@ void launch_backward(const Problem& problem, const BackwardBuffers& buffers,
   context.launch<sm80::Backward<Tiles>>(work.size(), {problem, buffers, statistics, work, sums});
 }
 
-// The whole gradient of the bias goes into its first part.
-template <class Tiles>
-void launch_with_shared_bias(const Problem& problem, const BackwardBuffers& buffers,
-                             passes::StatisticsArrays statistics, const Context& context,
-                             sm80::QuerySumArray sums) {
-  using Kernel = sm80::SharedBiasBackward<Tiles>;
-  const Broadcast& shape = problem.bias.shape;
-  context.cleared(
-      static_cast<float*>(buffers.d_bias.data),
-      int64_t{buffers.d_bias.parts} * shape.batch * shape.heads * shape.rows * shape.columns);
-  const int groups = shape.batch * Kernel::blocks_per_entry(shape);
-  const int tiles = TileSlots{problem, Side::kKeys, Tiles::kHeld}.count();
-  const int blocks = gpu::checked_work_count(int64_t{groups} * problem.key_heads * tiles);
-  const Schedule schedule = Schedule::make(groups, problem.key_heads, tiles, /*heads_that_fit=*/1,
-                                           /*last_tile_first=*/false);
-  context.launch<Kernel>(blocks, {problem,
-                                  buffers,
-                                  statistics,
-                                  {schedule, problem.group_size(), gpu::Anchor::kSequence, {}},
-                                  sums});
-}
-
-// All teams of a block must have the same steps. They test a mask in every tile, which suits only
-// one that pads the keys.
-template <class Tiles>
-bool suits_shared_bias(const Problem& problem, const BiasGradient& d_bias) {
-  const Broadcast& shape = problem.bias.shape;
-  const bool has_same_steps = !problem.query_lengths && !problem.bands && !problem.query_segments &&
-                              (!problem.mask || problem.mask.shape.rows == 1);
-  return d_bias.data && d_bias.type == ElementType::kFloat32 && has_same_steps &&
-         problem.element_type == ElementType::kBFloat16 && shape.rows == problem.queries &&
-         shape.sharers >= sm80::SharedBiasBackward<Tiles>::kTeams && !getenv("NOSHARE");
-}
-
 template <class Tiles>
 void launch_one_pass(const Problem& problem, const BackwardBuffers& buffers, Context context) {
   const passes::StatisticsArrays statistics = prepare_backward(problem, buffers, context);
@@ -95,16 +61,12 @@ void launch_one_pass(const Problem& problem, const BackwardBuffers& buffers, Con
   const int64_t floats = all_heads(problem) * fragments.per_plane * warp::kRows * Tiles::kHeadSize;
   const sm80::QuerySumArray sums{context.cleared(context.workspace.take<float>(floats), floats),
                                  fragments};
-  if constexpr (Tiles::kSharesBias) {
-    launch_with_shared_bias<Tiles>(problem, buffers, statistics, context, sums);
-  } else {
-    launch_backward<Tiles>(problem, buffers, statistics, context, sums);
-  }
+  launch_backward<Tiles>(problem, buffers, statistics, context, sums);
 
   const int slots = TileSlots{problem, Side::kQueries, Tiles::kStreamed}.count();
   context.launch<sm80::FinishQueryGradient<Tiles>>(all_heads(problem) * slots,
                                                    {problem, sums, buffers, slots});
-  if (!Tiles::kSharesBias) sum_further_gradients(problem, buffers, statistics, context);
+  sum_further_gradients(problem, buffers, statistics, context);
 }
 
 // The sums of dQ pad each packed sequence to whole fragments, and memory is to follow the tokens.
@@ -155,11 +117,8 @@ bool sm80_one_pass_backward(const Problem& problem, const BackwardBuffers& buffe
   bool is_launched = false;
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
     with_first(
-        sm80::SharedBiasVariants{} + all_variants<Pass::kAllGradients, mma::Arithmetic<Element>>(),
-        [&]<class Tiles>(Tiles) {
-          return fits<Tiles>(problem, context.device) &&
-                 (!Tiles::kSharesBias || suits_shared_bias<Tiles>(problem, buffers.d_bias));
-        },
+        all_variants<Pass::kAllGradients, mma::Arithmetic<Element>>(),
+        [&]<class Tiles>(Tiles) { return fits<Tiles>(problem, context.device); },
         [&]<class Tiles>(Tiles) {
           const auto launch = [&](Context own) { launch_one_pass<Tiles>(problem, buffers, own); };
           is_launched = context.has_room_for(launch);

@@ -1,5 +1,6 @@
 // The launches of the Hopper backward pass.
 
+#include "cuda/host/launchers/sm90_backward.h"
 #include "cuda/device/sm90/backward/params.h"
 #include "cuda/host/launchers/launchers.h"
 #include "cuda/host/launchers/passes.h"
@@ -24,8 +25,7 @@ int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const De
   };
   const int64_t typical = steps_at(keys.rows / 2);
   const int64_t longest = greater(typical, greater(steps_at(0), steps_at(keys.rows - 1)));
-  const int64_t tiles = int64_t{problem.batch} * problem.query_heads *
-                        TileSlots{problem, Side::kKeys, shape.held}.count();
+  const int64_t tiles = all_heads(problem) * ceil_div(problem.keys, shape.held);
   const int group = problem.group_size();
   const auto duration = [&](int heads) {
     const int overhead = heads == group ? kStepsToStore : kStepsToAdd;
@@ -76,17 +76,22 @@ class BackwardLauncher {
   using Scratch = ScratchFor<Tiles>;
 
  public:
-  // Enqueues what both ways of going on need.
-  BackwardLauncher(const Problem& problem, const BackwardBuffers& buffers, Context context)
-      : problem_(problem), buffers_(buffers), context_(context) {
+  // Enqueues what both ways of going on need. Without `has_room` it takes only what it cannot do
+  // without, which is what a program that an earlier release exported has.
+  BackwardLauncher(const Problem& problem, const BackwardBuffers& buffers, bool has_room,
+                   Context context)
+      : has_room_(has_room), problem_(problem), buffers_(buffers), context_(context) {
     buffers_.centring.is_taken_from_keys = Tiles::kCentresKeys;
     statistics_ = Tiles::kOneSided || has_further_gradients(buffers)
                       ? take_statistics(problem, buffers, context_)
                       : passes::StatisticsArrays{.delta = buffers.delta};
     counter_ = context_.workspace.take<int>(1);
-    scratch_.statistics = take_groups<typename Scratch::Statistics>(scratch_.statistics_groups);
-    if constexpr (!Tiles::kOneSided && !Tiles::kTakesWholeHeads)
-      scratch_.query_gradient = take_groups<QueryGradientSector>(scratch_.pairs);
+    take_statistics_groups(scratch_, problem, context_);
+    if constexpr (Tiles::kTakesWholeHeads) {
+      take_block_sums();
+    } else if constexpr (!Tiles::kOneSided) {
+      take_query_sums(scratch_, problem, has_room, context_);
+    }
 
     find_key_centres(problem_, buffers_, context_);
     launch_over_queries<PrologueFor<Element, Tiles>>(context_);  // which clears the counter
@@ -97,9 +102,9 @@ class BackwardLauncher {
     if constexpr (Tiles::kTakesWholeHeads) return launch_whole_heads(context_);
     const int group = problem_.group_size();
     const int best = choose_heads_per_item(problem_, Tiles::shape(), context_.device);
-    const bool may_split = context_.has_room_for(
-        [&](Context trial) { launch_all_gradients(best, /*may_split_tail=*/true, trial); });
-    launch_all_gradients(may_split ? best : group, may_split, context_);
+    const bool splits = has_room_ || context_.has_room_for(
+                                         [&](Context trial) { launch_all_gradients(best, trial); });
+    launch_all_gradients(splits ? best : group, context_);
     sum_further_gradients(problem_, buffers_, statistics_, context_);
   }
 
@@ -116,18 +121,18 @@ class BackwardLauncher {
   }
 
  private:
-  template <class T, class Groups>
-  T* take_groups(Groups& groups) {
-    const int64_t planes = all_heads(problem_) * Groups::kPlanes;
-    groups = gpu::checked_groups<Groups>(problem_, Side::kQueries, planes);
-    return context_.workspace.take<T>(planes * groups.per_plane);
+  void take_block_sums() {
+    const int64_t blocks =
+        lesser<int64_t>(all_key_heads(problem_), context_.device.multiprocessors);
+    const int tiles = problem_.group_size() * ceil_div(problem_.queries, Tiles::kStreamed);
+    scratch_.block_sums = context_.workspace.take<float4>(blocks * tiles * kWholeHeadTileVectors);
   }
 
   // Where a group or the last wave is split, its blocks add up dK and dV in float32.
-  void launch_all_gradients(int heads_per_item, bool may_split_tail, Context context) const {
+  void launch_all_gradients(int heads_per_item, Context context) const {
     Scratch scratch = scratch_;
     gpu::WorkList work = work_list<Tiles>(heads_per_item, context);
-    if (Tiles::kSplitsTail && may_split_tail)
+    if (Tiles::kSplitsTail && has_room_)
       work.tail = choose_tail(work, problem_, Tiles::shape(), context.device);
     if (heads_per_item < problem_.group_size()) {
       scratch.key_sums = take_key_sums(problem_, context);
@@ -139,27 +144,20 @@ class BackwardLauncher {
     round_key_sums(problem_, buffers_, scratch.key_sums, context);
   }
 
-  // A head's tiles are neighbours in the schedule, and its first tile, which always exists, is
-  // last.
+  // A head's tiles are neighbours in the schedule, and a block claims them together.
   void launch_whole_heads(Context context) const {
     const int group = problem_.group_size();
     const int tiles = TileSlots{problem_, Side::kKeys, Tiles::kHeld}.count();
     gpu::checked_work_count(all_key_heads(problem_) * tiles);
     const Schedule schedule = Schedule::make(problem_.batch, problem_.key_heads, tiles,
                                              /*heads_that_fit=*/1, /*last_tile_first=*/true);
-    Scratch scratch = scratch_;
-    scratch.pairs = {round_up(problem_.queries + Tiles::kStreamed, Tiles::kStreamed) / 2};
-    scratch.query_gradient = context.workspace.take<QueryGradientSector>(
-        lesser<int64_t>(all_key_heads(problem_), context.device.multiprocessors) * group *
-        Scratch::Pairs::kPlanes * scratch.pairs.per_plane);
-    launch_main<Tiles>(scratch, {{schedule, group, gpu::Anchor::kSequence, {}}, counter_}, context);
+    launch_main<Tiles>(scratch_, {{schedule, group, gpu::Anchor::kSequence, {}}, counter_},
+                       context);
   }
 
   template <class Kernel>
   void launch_over_queries(const Context& context) const {
-    const int slots = TileSlots{problem_, Side::kQueries, Tiles::kStreamed}.count();
-    context.launch<Kernel>(all_heads(problem_) * slots,
-                           {problem_, buffers_, scratch_, statistics_, counter_, slots});
+    launch_pass<Kernel>({problem_, buffers_, scratch_, statistics_, counter_}, context);
   }
 
   // The sums of dQ stream through L2 with the queries, where a kernel has them. As much again
@@ -178,8 +176,8 @@ class BackwardLauncher {
                    const Context& context) const {
     context.launch_persistent<Backward<Element, Own>>(
         Own::kTakesWholeHeads ? work.list.schedule.all_heads : work.list.size(),
-        {.held = maps(Own::kSide, Own::kHeld, context),
-         .streamed = maps(other(Own::kSide), Own::kStreamed, context),
+        {.held = side_maps(problem_, buffers_, Own::kSide, Own::kHeld, context),
+         .streamed = side_maps(problem_, buffers_, other(Own::kSide), Own::kStreamed, context),
          .problem = problem_,
          .buffers = buffers_,
          .work = work,
@@ -187,17 +185,7 @@ class BackwardLauncher {
          .statistics = statistics_});
   }
 
-  SideMaps maps(Side side, int rows, const Context& context) const {
-    const auto map = [&](const void* data, Layout layout) {
-      return map_of(problem_, side, data, layout, rows, context);
-    };
-    if (side == Side::kQueries) {
-      return {map(buffers_.query, problem_.query_layout()),
-              map(buffers_.d_out, problem_.out_layout())};
-    }
-    return {map(buffers_.key, problem_.key_layout()), map(buffers_.value, problem_.value_layout())};
-  }
-
+  const bool has_room_;
   const Problem& problem_;
   BackwardBuffers buffers_;
   Context context_;
@@ -213,16 +201,18 @@ bool with_launcher(Variants variants, const Problem& problem, const BackwardBuff
                    const Context& context, Run run) {
   if (context.chosen_family != kSm90 && sm80_stages_bias(problem)) return false;
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    const auto fits = [&]<class Tiles>(Tiles) {
+    const auto has_room = [&]<class Tiles>(Tiles) {
+      return context.has_room_for([&](Context trial) {
+        run(BackwardLauncher<Element, Tiles>(problem, buffers, true, trial));
+      });
+    };
+    const auto fits = [&]<class Tiles>(Tiles tiles) {
       if (!holds<Tiles>(problem) || (Tiles::kCentresKeys && problem.is_part)) return false;
       return !Tiles::kTakesWholeHeads ||
-             (suits_whole_heads<Tiles>(problem, context.device) &&
-              context.has_room_for([&](Context trial) {
-                run(BackwardLauncher<Element, Tiles>(problem, buffers, trial));
-              }));
+             (suits_whole_heads<Tiles>(problem, context.device) && has_room(tiles));
     };
-    with_variant(variants, fits, [&]<class Tiles>(Tiles) {
-      run(BackwardLauncher<Element, Tiles>(problem, buffers, context));
+    with_variant(variants, fits, [&]<class Tiles>(Tiles tiles) {
+      run(BackwardLauncher<Element, Tiles>(problem, buffers, has_room(tiles), context));
     });
   });
   return true;

@@ -9,8 +9,10 @@
 // halves, and the next item's keys during the second.
 #pragma once
 
+#include "cuda/device/few_keys/row_gradient.h"
+#include "cuda/device/few_keys/steps.h"
 #include "cuda/device/mma/side_tiles.h"
-#include "cuda/device/sm80/few_keys/row_gradient.h"
+#include "cuda/device/sm80/few_keys/tiles.h"
 
 namespace jax_attn::sm80::few_keys {
 
@@ -53,34 +55,6 @@ struct BackwardStorage {
   SquareTile<Element, Tiles::kSize> d_scores;
 };
 
-// One tile of queries of one head; see BackwardWork.
-struct Step {
-  int item;
-  int sequence;  // its number among the Sequences
-  int head;
-  int tile;
-  int left;  // of the item's steps, after this one
-
-  JAX_ATTN_DEVICE static Step first_of(const BackwardParams& params, uint32_t item) {
-    const auto& [items, parts, query_tiles, steps] = params.work;
-    const uint32_t key_heads = params.problem.key_heads, share = ceil_div(steps, parts);
-    const uint32_t rest = item / key_heads, first = rest % parts * share;
-    return {int(item), int(rest / parts),
-            int(item % key_heads * params.problem.group_size() + first / query_tiles),
-            int(first % query_tiles), int(lesser(share, steps - first)) - 1};
-  }
-
-  JAX_ATTN_DEVICE Step next(const BackwardParams& params) const {
-    if (left == 0) return first_of(params, item + ptx::block_count());
-    const bool ends_head = tile + 1 == params.work.query_tiles;
-    return {item, sequence, head + ends_head, ends_head ? 0 : tile + 1, left - 1};
-  }
-
-  JAX_ATTN_DEVICE bool exists(const BackwardParams& params) const {
-    return item < params.work.items;
-  }
-};
-
 template <class Element, class Tiles>
 class BackwardBlock {
   using Math = mma::Arithmetic<Element>;
@@ -113,7 +87,10 @@ class BackwardBlock {
       ptx::sync_block();
       if (step.left == 0 && next.exists(params_)) load(shared_.keys, Side::kKeys, next);
       by_keys(shared_.queries[stage]);
-      if (step.left == 0) store_key_gradients(step);
+      if (step.left == 0) {
+        store_key_gradients<Element>(params_, sequence_of(step), step.head, warp_first_row(),
+                                     d_key_[0], d_value_[0]);
+      }
       step = next;
     }
     if constexpr (Tiles::kMaySumBias) {
@@ -138,7 +115,7 @@ class BackwardBlock {
     const Sequence sequence = sequence_of(step);
     const ScoreTile<Tiles> place{problem_, sequence, step.head,
                                  step.tile * Tiles::kSize + warp_first_row(), 0};
-    RowGradient<Element, Tiles> softmax(buffers_, place);
+    RowGradient<Element, Scores> softmax(buffers_, place);
     Gradient d_query[1];
     if (sees_any<Tiles>(place)) {
       Scores d_scores[1];
@@ -150,15 +127,11 @@ class BackwardBlock {
       mma::clear(d_query);
     }
     softmax.store_deltas();
-    d_query[0].scale(buffers_.query_gradient_factor(problem_, sequence.batch));
-    store(warp::GlobalRows<Element>::of(buffers_.d_query, problem_.query_layout(), sequence.batch,
-                                        step.head, sequence.queries)
-              .from(place.first_row),
-          d_query[0]);
+    store_query_gradient<Element>(params_, sequence, step.head, place.first_row, d_query[0]);
   }
 
   // Gives dS, and leaves P in shared memory.
-  JAX_ATTN_DEVICE void differentiate(RowGradient<Element, Tiles>& softmax,
+  JAX_ATTN_DEVICE void differentiate(RowGradient<Element, Scores>& softmax,
                                      const ScoreTile<Tiles>& place, const SideTiles& queries,
                                      Scores (&d_scores)[1]) {
     const int batch = place.sequence.batch;
@@ -169,7 +142,7 @@ class BackwardBlock {
     mma::clear(d_scores);
     mma::add_scores<Math>(d_scores, queries.for_weights, warp_first_row(),
                           shared_.keys.for_weights);
-    softmax.differentiate(weights[0], d_scores[0], visible);
+    softmax.differentiate(weights[0], d_scores[0], visible, place.template kept<Features>());
 
     RoundedScores rounded;
     rounded.round_from(weights[0]);
@@ -181,15 +154,10 @@ class BackwardBlock {
     }
   }
 
-  // An offset that all keys share cancels in dQ only as nearly as dS is exact. So this product
-  // takes dS as two terms: rounded, and what that lost.
   JAX_ATTN_DEVICE void multiply_with_keys(Scores& d_scores, Gradient (&d_query)[1]) {
     RoundedScores terms[2];
-    terms[0].round_from(d_scores);
+    split_in_two(d_scores, terms);
     shared_.d_scores.write_own_rows(terms[0]);
-    d_scores.for_each(
-        [&](float& value, int row, int column) { value -= terms[0].at(row, column); });
-    terms[1].round_from(d_scores);
     mma::clear(d_query);
     mma::add_weighted_rows<Math>(d_query, terms, shared_.keys.for_scores);
   }
@@ -201,27 +169,6 @@ class BackwardBlock {
     mma::add_weighted_rows<Math>(d_value_, transposed, queries.for_weights);
     shared_.d_scores.read_own_columns(transposed[0]);
     mma::add_weighted_rows<Math>(d_key_, transposed, queries.for_scores);
-  }
-
-  JAX_ATTN_DEVICE void store_key_gradients(Step step) {
-    const Sequence sequence = sequence_of(step);
-    const auto own_keys = [&]<class T>(T* data, Layout layout) {
-      return warp::GlobalRows<T>::of(data, layout, sequence.batch, problem_.key_head(step.head),
-                                     sequence.keys)
-          .from(warp_first_row());
-    };
-    const float gain = buffers_.template gain_in<Element>(sequence.batch);
-    d_key_[0].scale(problem_.scale(sequence.batch) * BackwardBuffers::inverse_of(gain));
-    d_value_[0].scale(problem_.dropout.gain);
-    if (const passes::KeySums& sums = params_.key_sums) {
-      add(own_keys(sums.keys, problem_.key_layout()), d_key_[0]);
-      add(own_keys(sums.values, problem_.value_layout()), d_value_[0]);
-    } else {
-      store(own_keys(static_cast<Element*>(buffers_.d_key), problem_.key_layout()), d_key_[0]);
-      store(own_keys(static_cast<Element*>(buffers_.d_value), problem_.value_layout()),
-            d_value_[0]);
-    }
-    mma::clear(d_key_), mma::clear(d_value_);
   }
 
   JAX_ATTN_DEVICE void store_bias_gradient() {

@@ -1,8 +1,8 @@
 // What the two passes share: how a tile is loaded, and a warp's logits.
 #pragma once
 
+#include "cuda/device/few_keys/logits.h"
 #include "cuda/device/mma/products.h"
-#include "cuda/device/scores/hook.h"
 #include "cuda/device/sm80/few_keys/config.h"
 
 namespace jax_attn::sm80::few_keys {
@@ -32,7 +32,7 @@ JAX_ATTN_DEVICE bool sees_any(const ScoreTile<Tiles>& place) {
   return !place.sequence.visibility.seen_by_any(rows).empty();
 }
 
-// Afterwards a score times the remaining scale's magnitude is its logit. Returns which are visible.
+// Returns which are visible.
 template <class Tiles, class Element>
 JAX_ATTN_DEVICE warp::ElementBits take_logits(typename Tiles::Scores (&scores)[1],
                                               const RowTile<Element, Tiles>& queries,
@@ -42,10 +42,7 @@ JAX_ATTN_DEVICE warp::ElementBits take_logits(typename Tiles::Scores (&scores)[1
   const warp::ElementBits visible = place.template visible<Features>(problem.has_pattern());
   mma::clear(scores);
   mma::add_scores<mma::Arithmetic<Element>>(scores, queries, warp_first_row(), keys);
-  const auto add_bias = [&](auto& own, float factor) { warp::add_bias(own, place, factor); };
-  ScoreHook<Features>::score(
-      warp::hook_tile<Features>(problem, [&] { return place; }, add_bias), scores[0], scale);
-  warp::hide_scores<Features>(problem, scores[0], visible, scale);
+  make_logits(scores[0], place, visible, scale);
   return visible;
 }
 

@@ -44,11 +44,15 @@ struct WithCentredKeys : Tiles {
 };
 
 // For short sequences, a block takes all tiles of a key head in turn. Its sums of dQ are then its
-// own: they stay in L2, need no clearing, and it finishes them itself.
+// own, and stay in L2. See whole_heads.h.
 template <class Tiles>
 struct WithWholeHeads : WithCentredKeys<Tiles> {
   static constexpr bool kTakesWholeHeads = true;
 };
+
+// Of the sums of one tile of queries: each consumer has 64 by 64 floats.
+inline constexpr int kWholeHeadTileVectors =
+    BackwardRoles::kConsumers * kWarpgroupRows * kPanelColumns / 4;
 
 // The gradients leave room for only one tile of scores, so dS is made from the rounded P.
 struct Backward192 : AllGradients<192, 128> {

@@ -7,7 +7,6 @@
 #include "cuda/device/sm90/backward/centring.h"
 #include "cuda/device/sm90/backward/operations.h"
 #include "cuda/device/sm90/backward/producer.h"
-#include "cuda/device/sm90/backward/whole_heads.h"
 #include "cuda/device/sm90/ping_pong.h"
 #include "cuda/device/sm90/specialised_block.h"
 
@@ -41,9 +40,6 @@ class BackwardConsumer {
         shared_.held_pipeline.release(held_item_++);
       }
       operations.store_gradients();
-      if constexpr (Tiles::kTakesWholeHeads) {
-        if (ptx::uniform(task.place.tile) == 0) finish_group(task);
-      }
       shared_.queue.pop(item);
     }
   }
@@ -58,14 +54,6 @@ class BackwardConsumer {
   using SecondPart = QueryGradientPart<Tiles::kStreamed, Tiles::kHeadSize, 1>;
   static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
   static constexpr bool kSharedRows = BackwardShape<Tiles>::kSharedRows;
-
-  // No warp overwrites these sums before all have read them, as it first awaits their next dS.
-  JAX_ATTN_DEVICE void finish_group(const gpu::Task& task) const {
-    ptx::named_barrier_sync(ping_pong_.kEndOfBarriers, kPassThreads);
-#pragma unroll 1
-    for (int member = 0; member < params_.work.list.heads_per_item; ++member)
-      finish_head<Element>(params_, task, member);
-  }
 
   // Some or all of dQ trails by a step.
   JAX_ATTN_DEVICE void main_loop(Operations& operations) {
@@ -93,6 +81,7 @@ class BackwardConsumer {
   template <class Part>
   JAX_ATTN_DEVICE void add_last_part(Operations& operations, QueryPlace place) {
     Part part;
+    operations.prepare_query_gradient(part, place);
     operations.start_query_gradient(step_ - 1, part);
     finish_products<0>();
     operations.add_query_gradient(part, place);
@@ -131,6 +120,7 @@ class BackwardConsumer {
     FirstPart d_query;
     // With these longer tiles ptxas would otherwise sink the rounding of P into the turn.
     if constexpr (Tiles::kHeadSize == 64) ptx::sync_warp();
+    if constexpr (kHasPrevious) operations.prepare_query_gradient(d_query, trailing);
     ping_pong_.wait();
     if constexpr (kHasPrevious) operations.start_query_gradient(step_ - 1, d_query);
     operations.start_value_gradient(step_, weights);

@@ -9,12 +9,13 @@
 // Steps are numbered through the block's life, and a step's number selects its buffers.
 #pragma once
 
-#include <climits>
 #include <cstdint>
 
 #include "cuda/device/scores/centring.h"
 #include "cuda/device/scores/softmax_gradient.h"
+#include "cuda/device/sm90/backward/scratch.h"
 #include "cuda/device/sm90/backward/storage.h"
+#include "cuda/device/sm90/backward/whole_heads.h"
 #include "cuda/device/sm90/matmul.h"
 #include "cuda/device/warp/global_rows.h"
 #include "cuda/device/warp/long_sum.h"
@@ -42,9 +43,12 @@ class BackwardOperations {
   struct QueryPlace {
     int first;
     int first_pair;
+    int head;  // only with whole heads, in place of that
 
     JAX_ATTN_DEVICE static QueryPlace of(const Contents& contents) {
-      return {ptx::uniform(contents.step.place.first), ptx::uniform(contents.step.first_pair)};
+      return {ptx::uniform(contents.step.place.first),
+              Tiles::kTakesWholeHeads ? 0 : ptx::uniform(contents.step.first_pair),
+              Tiles::kTakesWholeHeads ? ptx::uniform(contents.step.head) : 0};
     }
   };
 
@@ -56,16 +60,12 @@ class BackwardOperations {
         consumer_(consumer),
         held_(shared.held[held_stage]),
         scale_(task.scale),
-        gain_(params.buffers.template gain_in<Element>(task.sequence.batch)) {
+        gain_(params.buffers.template gain_in<Element>(task.sequence.batch)),
+        whole_head_(sums_of_whole_head(params, task, consumer)) {
     const Interval rows =
         Interval::of_size(task.first_row + Shape::first_row(consumer), kWarpgroupRows);
     const Interval seen = task.sequence.with_rows(Tiles::kSide).seen_by_all(rows);
     unmasked_ = {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
-    if constexpr (Tiles::kTakesWholeHeads) {
-      const Interval later{task.first_row + Tiles::kHeld, task.sequence.live(Side::kKeys)};
-      const Interval viewers = task.sequence.with_rows(Side::kKeys).seen_by_any(later);
-      first_summed_ = ptx::uniform(viewers.empty() ? INT_MAX : viewers.begin);
-    }
     d_held_.clear();
     if constexpr (kHoldsKeys) d_value_.clear();
   }
@@ -162,45 +162,32 @@ class BackwardOperations {
   template <class Part>
   JAX_ATTN_DEVICE void start_query_gradient(uint32_t step, Part& part) const {
     const auto& keys = Tiles::kCentresKeys ? shared_.centred_keys() : held_;
-    start_product<Into::kOverwrite, Tiles::kHeld>(
-        part.sums, keys.columns(Part::first_channel(consumer_)).unhoisted(),
-        shared_.d_scores[Exchange::buffer(step)].rows(Part::first_query(consumer_)));
+    const auto channels = keys.columns(Part::first_channel(consumer_)).unhoisted();
+    const auto queries =
+        shared_.d_scores[Exchange::buffer(step)].rows(Part::first_query(consumer_));
+    if constexpr (Tiles::kTakesWholeHeads) {
+      start_product<Into::kAccumulate, Tiles::kHeld>(part.sums, queries, channels);
+    } else {
+      start_product<Into::kOverwrite, Tiles::kHeld>(part.sums, channels, queries);
+    }
   }
 
-  // Adds straight from registers. Staging for a TMA reduction would cost shared-memory bandwidth,
-  // which is what this kernel has least of.
+  // Some time before that, as it may load from memory.
+  template <class Part>
+  JAX_ATTN_DEVICE void prepare_query_gradient(Part& part, QueryPlace place) const {
+    if constexpr (Tiles::kTakesWholeHeads) whole_head_.start(part.sums, place.head, place.first);
+  }
+
   template <class Part>
   JAX_ATTN_DEVICE void add_query_gradient(Part& part, QueryPlace place) const {
-    const auto& scratch = params_.scratch;
-    const int quad = warp::quad();
-    const int plane = scratch.plane_of(Part::first_channel(consumer_) + warp_first_row(), quad);
-    const int pair =
-        scratch.pairs.from(place.first) + Part::first_query(consumer_) / 2 + warp::lane_in_quad();
-    const auto add = [&](int origin, auto pairs_on, bool is_first = false) {
-      float4* const first = scratch.vector(plane + place.first_pair + origin, quad);
-#pragma unroll
-      for (int vector = 0; vector < Part::kVectors; ++vector) {
-        const uint32_t on = pairs_on(vector * Part::kVectorQueries / 2);
-        const float* const values = part.sums.values + 4 * vector;
-        float4* const sum = first + uint64_t{on} * QueryGradientSector::kVectors;
-        const float4 terms{values[0], values[1], values[2], values[3]};
-        is_first ? ptx::store_global(sum, terms) : ptx::reduce_add(sum, terms);
-      }
-    };
     part.sums.pin();
-    if (!Part::has_channels(consumer_)) return;
-    const auto in_order = [](int on) { return on; };
     if constexpr (Tiles::kTakesWholeHeads) {
-      const bool is_first = place.first + Tiles::kStreamed <= first_summed_;
-      return is_first ? add(pair, in_order, /*is_first=*/true) : add(pair, in_order);
-    }
-    // The queries that a ragged tile lacks add their zeros to the first. To work out each address
-    // like that in every tile would cost up to 10%, and a condition on each reduction more. Only
-    // the general kernel has no registers for both ways.
-    if (place.first < 0 || Features::may_have(kBias)) [[unlikely]] {
-      add(0, [&](int on) { return greater(pair + on, 0); });
-    } else {
-      add(pair, in_order);
+      whole_head_.add(part.sums, place.head, place.first);
+    } else if (Part::has_channels(consumer_)) {
+      // Only the general kernel has no registers for both ways of finding the addresses.
+      add_query_sums(params_.scratch, part.sums, place.first_pair, place.first,
+                     Part::first_query(consumer_), Part::first_channel(consumer_),
+                     place.first < 0 || Features::may_have(kBias));
     }
   }
 
@@ -270,6 +257,15 @@ class BackwardOperations {
       if (needs_mask) warp::hide_gradient(kMasksAhead ? visible : tile.in_band(), results...);
     }
   };
+
+  JAX_ATTN_DEVICE static auto sums_of_whole_head(const BackwardParams<Tiles>& params,
+                                                 const gpu::Task& task, int consumer) {
+    if constexpr (Tiles::kTakesWholeHeads) {
+      return WholeHeadSums<Element, Tiles>(params, task, consumer);
+    } else {
+      return Absent{};
+    }
+  }
 
   // A kernel that gives no dQ has no use for them.
   JAX_ATTN_DEVICE auto slope_terms(const ScoreTile& tile, warp::ElementBits visible) {
@@ -352,9 +348,7 @@ class BackwardOperations {
   const float scale_;
   const float gain_;
   Interval unmasked_;  // columns
-  // Whole heads go from their last keys to their first. So the tiles of queries that end before
-  // this one have no sums yet.
-  OnlyIf<Tiles::kTakesWholeHeads, int> first_summed_;
+  const OnlyIf<Tiles::kTakesWholeHeads, WholeHeadSums<Element, Tiles>> whole_head_;
   OnlyIf<!kHoldsKeys, warp::QueryStatistics<warp::PerRow>> row_statistics_;
   OnlyIf<!kHoldsKeys, warp::HeldRowSums<Features>> row_sums_;
   warp::RowPair<uint32_t> key_words_{};

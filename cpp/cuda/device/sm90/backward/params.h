@@ -17,11 +17,13 @@ namespace jax_attn::sm90 {
 // its sequence begins, and the epilogue kernel puts the elements in their places.
 struct alignas(32) QueryGradientSector {
   static constexpr int kChannels = 4, kVectors = 2;
+  static constexpr int kLinePairs = 4;  // so many of these fill a cache line
 
   float4 vectors[kVectors];
 };
 
-// The RowStatistics of four queries, and perhaps their dropout words, aligned for a bulk copy.
+// The RowStatistics of four queries, aligned for a bulk copy. Each may have a word: that of dropout
+// or, without dropout, its log-sum-exp.
 template <bool kWithWords>
 struct alignas(16) StatisticsGroup {
   static constexpr int kQueries = 4, kArrays = kWithWords ? 3 : 2;
@@ -45,15 +47,18 @@ struct BackwardScratch {
   using Pairs = RowGroups<2, kHeadSize / QueryGradientSector::kChannels>;
 
   Statistics* statistics;
-  QueryGradientSector* query_gradient;  // null in a reproducible call
+  QueryGradientSector* query_gradient;  // null in a reproducible call, and with whole heads
+  float4* block_sums;                   // which have these instead; see whole_heads.h
   StatisticsGroups statistics_groups;
   Pairs pairs;
+  int slack;  // spare pairs for each sequence: fewer than a cache line has, or none
   passes::KeySums key_sums;
 
-  // Where a block takes whole heads, it has planes of its own for each head of a group. They begin
-  // with room for the queries that a ragged tile lacks.
-  JAX_ATTN_DEVICE int first_pair_of_block(const Problem& problem, int block, int member) const {
-    return (block * problem.group_size() + member) * Pairs::kPlanes * pairs.per_plane + kTile / 2;
+  // Of a head's queries in one sequence. Its tiles then begin on cache lines, if there is slack.
+  JAX_ATTN_DEVICE int first_pair(const Problem& problem, const Sequence& sequence, int index,
+                                 int head) const {
+    const int first = pairs.first_of_queries(problem, sequence, index, head) + index * slack;
+    return first + (-(first + pairs.from(sequence.live(Side::kQueries))) & slack);
   }
 
   // Where channel `first + quad` begins, for a multiple of 16 and a quad below 8.
@@ -72,12 +77,6 @@ template <class Tiles>
 using ScratchFor =
     BackwardScratch<Tiles::kStreamed, Tiles::kHeadSize,
                     Tiles::Features::may_have(kDropout) || Tiles::Features::kIsPerCall>;
-
-// What the backward pass reads of one side: queries with dO, or keys with values.
-struct SideMaps {
-  TensorMap for_scores;
-  TensorMap for_weights;  // for their gradient, dP = dO V'
-};
 
 template <class Tiles>
 struct BackwardParams {

@@ -6,7 +6,7 @@
 #include "core/buffers.h"
 #include "core/centring.h"
 #include "cuda/device/passes/beside_centres.h"
-#include "cuda/device/sm90/backward/query_sums.h"
+#include "cuda/device/sm90/backward/params.h"
 #include "cuda/device/sm90/backward/shape.h"
 #include "cuda/device/warp/global_rows.h"
 
@@ -40,6 +40,12 @@ struct PassTile {
            groups.from(first_query) + row / Groups::kRows;
   }
 
+  template <class Scratch>
+  JAX_ATTN_DEVICE int first_pair(const Problem& problem, const Scratch& scratch) const {
+    return scratch.first_pair(problem, sequence, sequence_index, head) +
+           scratch.pairs.from(first_query);
+  }
+
   // So many of its first groups lie before the sequence.
   template <class Groups>
   JAX_ATTN_DEVICE int absent(Groups groups) const {
@@ -52,7 +58,7 @@ JAX_ATTN_DEVICE void clear_query_gradient(const PassParams<Scratch>& params, con
   constexpr int kPlaneVectors = Scratch::kTile / 2 * QueryGradientSector::kVectors;
   const auto pairs = params.scratch.pairs;
   QueryGradientSector* const sectors =
-      params.scratch.query_gradient + tile.group_of(params.problem, pairs, 0);
+      params.scratch.query_gradient + tile.first_pair(params.problem, params.scratch);
 #pragma unroll
   for (int first = 0; first < pairs.kPlanes * kPlaneVectors; first += kPassThreads) {
     const uint32_t own = first + ptx::thread_index();
@@ -62,12 +68,32 @@ JAX_ATTN_DEVICE void clear_query_gradient(const PassParams<Scratch>& params, con
   }
 }
 
+// Without an epilogue, nothing else writes dQ of a tile that sees no key.
+template <class Element, class Scratch>
+JAX_ATTN_DEVICE void clear_unvisited(const PassParams<Scratch>& params, const PassTile& tile) {
+  const Interval queries = Interval::of_size(tile.first_query, Scratch::kTile);
+  if (!tile.sequence.visibility.seen_by_any(queries).empty()) return;
+  const auto target =
+      warp::GlobalRows<Element>::of(params.buffers.d_query, params.problem.query_layout(),
+                                    tile.sequence.batch, tile.head, tile.sequence.queries)
+          .from(tile.first_query);
+  constexpr int kRowChunks = Scratch::kChannels / kChunkColumns;
+#pragma unroll 1
+  for (int chunk = ptx::thread_index(); chunk < Scratch::kTile * kRowChunks;
+       chunk += kPassThreads) {
+    const int row = chunk / kRowChunks, column = chunk % kRowChunks * kChunkColumns;
+    if (target.has(row, column))
+      ptx::store_global(reinterpret_cast<uint4*>(target.at(row, column)), uint4{});
+  }
+}
+
 // Gathers each query's statistics, and clears the sums of dQ and the count of claimed work.
 template <class Element, class Scratch, int kValueSize>
 JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
                                 const PassParams<Scratch>& params) {
   constexpr int kQueries = Scratch::kTile;
-  constexpr int kRowLanes = panels_for(kValueSize) * kPanelColumns / kChunkColumns;
+  constexpr int kRowLanes =
+      (kValueSize == 96 ? 128 : kValueSize) / kChunkColumns;  // a power of two
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueries / kRowsAtOnce;
   static_assert(kRounds * kRowsAtOnce == kQueries, "whole warps take whole rows");
@@ -101,6 +127,7 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   RowStatistics statistics = has_row ? RowStatistics::before_dot(buffers, row) : RowStatistics{};
 
   if (tile.live && params.scratch.query_gradient) clear_query_gradient(params, tile);
+  if (params.scratch.block_sums) clear_unvisited<Element>(params, tile);
 
   float own_dot = 0.0f;
 #pragma unroll
@@ -120,33 +147,79 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   }
   const auto groups = params.scratch.statistics_groups;
   if (tile.live && lane < kRounds && own_row / groups.kRows >= tile.absent(groups)) {
-    const bool has_word = Scratch::kHasWords && has_row && problem.dropout;
-    params.scratch.statistics[tile.group_of(problem, groups, own_row)].set(
-        own_row % groups.kRows, statistics, has_word ? problem.dropout.query_words[row] : 0);
+    uint32_t word = 0;
+    if (Scratch::kHasWords && has_row)
+      word = problem.dropout ? problem.dropout.query_words[row] : ptx::bits_of(buffers.lse[row]);
+    params.scratch.statistics[tile.group_of(problem, groups, own_row)].set(own_row % groups.kRows,
+                                                                           statistics, word);
   }
   passes::outlast_centres();
 }
 
+template <class Element>
+struct alignas(16) Correction {
+  const Element* centre;
+  float excess;
+};
+
+// What a quad of the epilogue takes: 16 channels of a pair of queries. A warp has four pairs by 32
+// channels, so that it reads whole cache lines and writes halves.
+template <class Scratch>
+struct EpiloguePiece {
+  static constexpr int kChannels = warp::kRows, kWarpPairs = 4;
+  static constexpr int kInPair = Scratch::kChannels / kChannels;
+  static constexpr int kQuads = kPassThreads / warp::kQuadLanes;
+  static constexpr int kRounds = Scratch::kTile / 2 * kInPair / kQuads;
+  static_assert(kRounds * kQuads == Scratch::kTile / 2 * kInPair, "every quad has as many");
+
+  int pair;
+  int first_channel;
+
+  JAX_ATTN_DEVICE static EpiloguePiece of(int round) {
+    const uint32_t index = round * kQuads + ptx::thread_index() / warp::kQuadLanes;
+    return {int(index / (kWarpPairs * kInPair) * kWarpPairs + index % kWarpPairs),
+            int(index / kWarpPairs % kInPair * kChannels)};
+  }
+};
+
+// Corrects, scales and rounds the sums of dQ, and puts them into the array's order.
 template <class Element, class Scratch>
 JAX_ATTN_DEVICE void run_kernel(FinishQueryGradient<Element, Scratch>,
                                 const PassParams<Scratch>& params) {
+  using Piece = EpiloguePiece<Scratch>;
+  constexpr int kRounds = Piece::kRounds;
   const Problem& problem = params.problem;
   const BackwardBuffers& buffers = params.buffers;
   const PassTile tile(params);
-  if (tile.first_query >= tile.sequence.queries.size()) return;
-  const auto pairs = params.scratch.pairs;
-  QuerySumTile<Element, Scratch> sums;
-  sums.load(params.scratch, tile.group_of(problem, pairs, 0),
-            tile.live ? tile.absent(pairs) : Scratch::kTile);
+  const Interval extent{0, tile.sequence.queries.size()};
+  if (tile.first_query >= extent.end) return;
+  const int lane = warp::lane_in_quad();
+
+  const int first_pair = tile.first_pair(problem, params.scratch);
+  float4 sums[kRounds][2] = {};
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    const Piece piece = Piece::of(round);
+    if (!tile.live || piece.pair < tile.absent(params.scratch.pairs)) continue;
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const int channel = lane / 2 * 4 + 2 * j + lane % 2;
+      const int plane = params.scratch.plane_of(piece.first_channel, channel);
+      sums[round][j] =
+          ptx::load_global(params.scratch.vector(plane + first_pair + piece.pair, channel));
+    }
+  }
 
   // While those are on their way, one thread finds each query's correction.
   auto& corrections = ptx::shared_storage<Correction<Element>[Scratch::kTile]>();
   if (const int row = ptx::thread_index(); row < Scratch::kTile) {
-    const int query = tile.first_query + row;
-    corrections[row] =
-        buffers.centring && tile.live && query >= 0
-            ? Correction<Element>::of({problem, buffers, tile.sequence, tile.head, query})
-            : Correction<Element>{};
+    Correction<Element> own{};
+    if (buffers.centring && tile.live && tile.first_query + row >= 0) {
+      const CentredRow centred(problem, buffers, tile.sequence, tile.head, tile.first_query + row);
+      own.excess = centred.excess();
+      if (own.excess != 0.0f) own.centre = centred.centre<Element>();
+    }
+    corrections[row] = own;
   }
   const float factor = buffers.query_gradient_factor(problem, tile.sequence.batch);
   const auto target =
@@ -154,7 +227,36 @@ JAX_ATTN_DEVICE void run_kernel(FinishQueryGradient<Element, Scratch>,
                                     tile.head, tile.sequence.queries)
           .from(tile.first_query);
   ptx::sync_block();
-  sums.store(target, factor, [&](int row) { return corrections[row]; });
+
+  // Neighbouring lanes swap two channels, after which each has four in a row.
+  const bool is_odd = lane % 2;
+#pragma unroll
+  for (int i = 0; i < 2 * kRounds; ++i) {
+    const int round = i / 2, query = i % 2;
+    const Piece piece = Piece::of(round);
+    const int row = 2 * piece.pair + query;
+    const int channel = piece.first_channel + lane / 2 * 4 + is_odd * 8;
+    float values[4];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float4 vector = sums[round][j];
+      const float low = query == 0 ? vector.x : vector.y, high = query == 0 ? vector.z : vector.w;
+      const float received = ptx::shuffle_xor(is_odd ? low : high, 1);
+      values[2 * j] = is_odd ? received : low, values[2 * j + 1] = is_odd ? high : received;
+    }
+    const bool exists = target.has(row, channel);
+    const Correction<Element> correction = corrections[row];
+    using Centre = warp::Run<Element, 4>;
+    const Centre centre =
+        exists && correction.centre ? Centre::at(correction.centre + channel) : Centre{};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values[j] = (values[j] - correction.excess * centre[j]) * factor;
+    if (exists) {
+      ptx::store_global(reinterpret_cast<uint2*>(target.at(row, channel)),
+                        uint2{ptx::pack<Element>(values[0], values[1]),
+                              ptx::pack<Element>(values[2], values[3])});
+    }
+  }
 }
 
 }  // namespace jax_attn::sm90

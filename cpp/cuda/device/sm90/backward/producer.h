@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/device/sm90/backward/scratch.h"
 #include "cuda/device/sm90/backward/storage.h"
 
 namespace jax_attn::sm90 {
@@ -73,41 +74,27 @@ class BackwardProducer {
 
   JAX_ATTN_DEVICE void load_streamed(const gpu::Task& task, int head, gpu::Step step) {
     const ScratchFor<Tiles>& scratch = params_.scratch;
-    const auto first_of = [&](auto groups) {
-      return groups.first_of_queries(params_.problem, task.sequence, task.place.sequence, head);
-    };
-    const int first_pair =
-        Tiles::kOneSided ? 0
-        : Tiles::kTakesWholeHeads
-            ? scratch.first_pair_of_block(params_.problem, ptx::block_index(), head - task.head)
-            : first_of(scratch.pairs);
-    const auto* const statistics = scratch.statistics + first_of(scratch.statistics_groups);
+    const Problem& problem = params_.problem;
+    const int index = task.place.sequence;
+    const int first_pair = Tiles::kOneSided || Tiles::kTakesWholeHeads
+                               ? 0
+                               : scratch.first_pair(problem, task.sequence, index, head);
+    const auto* const statistics = scratch.statistics + scratch.statistics_groups.first_of_queries(
+                                                            problem, task.sequence, index, head);
     const Corner source = corner(task, other(Tiles::kSide), head, step.first);
     const int stage = shared_.pipeline.stage(item_);
     kHoldsKeys ? shared_.pipeline.acquire_after_loads(item_) : shared_.pipeline.acquire(item_);
     shared_.steps[stage] = {step, head, first_pair};
 
-    // The statistics of a ragged tile begin with groups that do not exist, and are filled in here.
-    const int first_group = scratch.statistics_groups.from(step.first);
-    const int absent = greater(-first_group, 0);
-    const int statistics_bytes =
-        kHoldsKeys ? (Storage::kStatisticsGroups - absent) * sizeof(typename Storage::Statistics)
-                   : 0;
+    constexpr int kBytes = sizeof(typename Storage::Streamed);
     if constexpr (kHoldsKeys) {
-#pragma unroll 1
-      for (int group = 0; group < absent; ++group) {
-#pragma unroll
-        for (int i = 0; i < Storage::Statistics::kQueries; ++i)
-          shared_.statistics[stage][group].set(i, {});
-      }
-    }
-
-    ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(
-        item_, sizeof(typename Storage::Streamed) + statistics_bytes);
-    shared_.streamed[stage].load(params_.streamed, source, barrier);
-    if constexpr (kHoldsKeys) {
-      ptx::bulk_load(ptx::shared_address(&shared_.statistics[stage][absent]),
-                     statistics + (first_group + absent), statistics_bytes, barrier);
+      const StatisticsCopy copy(shared_.statistics[stage], statistics, step.first);
+      ptx::Mbarrier& barrier = shared_.pipeline.publish_copies(item_, kBytes + copy.bytes());
+      shared_.streamed[stage].load(params_.streamed, source, barrier);
+      copy.start(barrier);
+    } else {
+      shared_.streamed[stage].load(params_.streamed, source,
+                                   shared_.pipeline.publish_copies(item_, kBytes));
     }
   }
 

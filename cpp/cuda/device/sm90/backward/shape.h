@@ -41,7 +41,6 @@ struct QueryGradientPart {
   static constexpr int kConsumers = BackwardRoles::kConsumers;
   static constexpr bool kIsHalf = kIndex == panels_for(kHeadSize) / kConsumers;
   static constexpr int kQueries = kTileQueries / (kIsHalf ? kConsumers : 1);
-  static constexpr int kVectorQueries = 8, kVectors = kQueries / kVectorQueries;
 
   Accumulator<kQueries> sums;
 

@@ -7,22 +7,11 @@
 #include "core/buffers.h"
 #include "cuda/device/sm90/backward/params.h"
 #include "cuda/device/sm90/backward/shape.h"
+#include "cuda/device/sm90/side_tiles.h"
 #include "cuda/device/tma/pipeline.h"
-#include "cuda/device/tma/shared_tile.h"
 #include "cuda/device/tma/work_queue.h"
 
 namespace jax_attn::sm90 {
-
-template <class Element, int kRows, class Tiles>
-struct SideTiles {
-  SharedTile<Element, kRows, Tiles::kHeadSize> for_scores;
-  SharedTile<Element, kRows, Tiles::kValueSize> for_weights;
-
-  JAX_ATTN_DEVICE void load(const SideMaps& maps, Corner corner, ptx::Mbarrier& barrier) {
-    for_scores.load(maps.for_scores, corner, barrier);
-    for_weights.load(maps.for_weights, corner, barrier);
-  }
-};
 
 // What a stage holds.
 struct alignas(16) BackwardStep {

@@ -6,19 +6,19 @@
 // no correction by core/centring.h.
 #pragma once
 
-#include "cuda/device/sm80/few_keys/tiles.h"
+#include "cuda/device/few_keys/logits.h"
 
-namespace jax_attn::sm80::few_keys {
+namespace jax_attn::few_keys {
 
-template <class Element, class Tiles>
+template <class Element, class Scores>
 class RowGradient {
-  using Scores = typename Tiles::Scores;
+  using ScoreTile = warp::ScoreTile<Scores, Side::kQueries>;
 
  public:
-  JAX_ATTN_DEVICE RowGradient(const BackwardBuffers& buffers, const ScoreTile<Tiles>& place)
+  JAX_ATTN_DEVICE RowGradient(const BackwardBuffers& buffers, const ScoreTile& place)
       : buffers_(buffers), place_(place), problem_(place.problem) {}
 
-  // Turns the results of `take_logits` into P.
+  // Turns the results of `make_logits` into P.
   JAX_ATTN_DEVICE void normalise(Scores& scores, float scale) {
     const float magnitude = warp::remaining_scale<Features>(problem_, scale).magnitude;
     float tops[warp::kThreadRows], factors[warp::kThreadRows] = {};
@@ -43,11 +43,10 @@ class RowGradient {
   }
 
   // Turns dP into dS, times float16's gain, and takes out of P what dropout removed.
-  JAX_ATTN_DEVICE void differentiate(Scores& weights, Scores& d_weights,
-                                     warp::ElementBits visible) {
+  JAX_ATTN_DEVICE void differentiate(Scores& weights, Scores& d_weights, warp::ElementBits visible,
+                                     warp::ElementBits kept) {
     const float gain = buffers_.template gain_in<Element>(place_.sequence.batch);
-    const warp::ElementBits kept = place_.template kept<Features>();
-    warp::keep_only(d_weights, visible & kept, 0.0f);
+    if (hides_any<Scores>(visible & kept)) warp::keep_only(d_weights, visible & kept, 0.0f);
     d_weights.for_each([&](float& value, int row, int column) {
       deltas_[row] = ptx::fma(weights.at(row, column), value, deltas_[row]);
     });
@@ -69,7 +68,8 @@ class RowGradient {
     if (!buffers_.delta || warp::lane_in_quad() != 0) return;
 #pragma unroll
     for (int row = 0; row < warp::kThreadRows; ++row) {
-      if (place_.first_row + warp::fragment_row(row) < place_.sequence.queries.size())
+      if (Interval{0, place_.sequence.queries.size()}.contains(place_.first_row +
+                                                               warp::fragment_row(row)))
         ptx::store_global(buffers_.delta + offset(row), deltas_[row]);
     }
   }
@@ -81,10 +81,19 @@ class RowGradient {
   }
 
   const BackwardBuffers& buffers_;
-  const ScoreTile<Tiles>& place_;
+  const ScoreTile& place_;
   const Problem& problem_;
   bool has_weight_[warp::kThreadRows] = {};
   float deltas_[warp::kThreadRows] = {};
 };
 
-}  // namespace jax_attn::sm80::few_keys
+// An offset that all keys share cancels in dQ only as nearly as dS is exact. So that product takes
+// dS as two terms: rounded, and what that lost.
+template <class Scores, class Operand>
+JAX_ATTN_DEVICE void split_in_two(Scores& d_scores, Operand (&terms)[2]) {
+  terms[0].round_from(d_scores);
+  d_scores.for_each([&](float& value, int row, int column) { value -= terms[0].at(row, column); });
+  terms[1].round_from(d_scores);
+}
+
+}  // namespace jax_attn::few_keys

@@ -1,0 +1,29 @@
+// The Hopper backward kernel for up to 128 keys.
+#pragma once
+
+#include "cuda/device/few_keys/config.h"
+#include "cuda/device/sm90/config.h"
+
+namespace jax_attn::sm90 {
+
+using FewKeysRoles = Roles<2>;
+
+// Two tiles of scores leave registers for dK and dV of only this head size.
+struct FewKeysTiles : Heads<64> {
+  static constexpr int kSize = FewKeysRoles::kConsumers * kWarpgroupRows;
+  static constexpr int kKeyStages = 2, kQueryStages = 3;
+};
+
+struct FewKeysParams {
+  SideMaps keys;
+  SideMaps queries;
+  few_keys::BackwardParams call;
+};
+
+template <class Element>
+struct FewKeysStorage;
+
+template <class Element>
+struct FewKeysBackward : PersistentKernel<FewKeysParams, FewKeysStorage<Element>, FewKeysRoles> {};
+
+}  // namespace jax_attn::sm90

@@ -1,0 +1,254 @@
+// The backward pass with a bias that the batch shares, its gradient included.
+//
+// The two consumers hold the same 128 keys of two entries, and read one staged tile of the bias.
+// Each takes its keys in two halves, and needs nothing of the other for dQ, dK and dV. Their dS is
+// in shared memory anyway. So a step later its sum is added to the bias's gradient, and nothing is
+// computed twice.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/device/ptx/mma.h"
+#include "cuda/device/scores/centring.h"
+#include "cuda/device/scores/softmax_gradient.h"
+#include "cuda/device/sm90/matmul.h"
+#include "cuda/device/sm90/shared_bias/producer.h"
+#include "cuda/device/sm90/specialised_block.h"
+
+namespace jax_attn::sm90 {
+
+template <class Tiles>
+class SharedBiasConsumer {
+  using Element = BFloat16;
+  using Task = GroupTask<Tiles::kEntries>;
+  using Scores = Accumulator<Tiles::kStreamed>;
+  using RoundedScores = Operand<Element, Tiles::kStreamed>;
+  using Gradient = Accumulator<Tiles::kHeadSize>;
+
+ public:
+  using Storage = SharedBiasStorage<Tiles>;
+
+  JAX_ATTN_DEVICE SharedBiasConsumer(const SharedBiasParams<Tiles>& params, Storage& shared,
+                                     int consumer)
+      : params_(params), problem_(params.problem), shared_(shared), consumer_(consumer) {}
+
+  JAX_ATTN_DEVICE void run() {
+    for (uint32_t item = 0; shared_.queue.has(item); ++item) {
+      const Task& task = shared_.queue[item];
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) d_key_[half].clear(), d_value_[half].clear();
+      if (ptx::uniform(own(task).steps) > 0) main_loop(task);
+      if (is_live(task)) store_gradients(own(task));
+      shared_.queue.pop(item);
+    }
+  }
+
+ private:
+  static constexpr int kHalves = Storage::kHalves;
+  static_assert(kHalves == Tiles::kEntries, "a consumer adds one half of the bias's gradient");
+
+  struct Place {
+    int head;
+    int first_query;
+  };
+
+  JAX_ATTN_DEVICE const gpu::Task& own(const Task& task) const { return task.entries[consumer_]; }
+  JAX_ATTN_DEVICE bool is_live(const Task& task) const {
+    return consumer_ < ptx::uniform(task.live_entries);
+  }
+
+  JAX_ATTN_DEVICE void main_loop(const Task& task) {
+    Place previous{};
+    shared_.key_pipeline.wait(keys_);
+    for_each_step<Tiles>(params_.work, own(task), [&](int head, int query, bool is_first) {
+      const Place place{ptx::uniform(head), ptx::uniform(query)};
+      step_ = ptx::uniform(step_);
+      shared_.query_pipeline.wait(step_);
+      take_half<0>(own(task), place);
+      if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
+      take_half<1>(own(task), place);
+      finish_step(task, previous = place);
+    });
+    shared_.key_pipeline.release(keys_++);
+    shared_.exchange.await(step_ - 1);
+    add_bias_gradient(task, previous, step_ - 1);
+  }
+
+  JAX_ATTN_DEVICE const auto& queries() const {
+    return shared_.queries[shared_.query_pipeline.stage(step_)][consumer_];
+  }
+
+  // Leaves dS in shared memory, and the products for dV and dK running.
+  template <int kHalf>
+  JAX_ATTN_DEVICE void take_half(const gpu::Task& task, Place place) {
+    constexpr int kFirstRow = kHalf * kWarpgroupRows;
+    const auto& keys = shared_.keys[consumer_];
+    const warp::ScoreTile<Scores, Side::kKeys> tile{problem_, task.sequence, place.head,
+                                                    task.first_row + kFirstRow + warp_first_row(),
+                                                    place.first_query};
+    const Interval unmasked = task.sequence.with_rows(Side::kKeys)
+                                  .seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
+    const bool needs_mask =
+        ptx::uniform(problem_.mask ||
+                     !unmasked.contains(Interval::of_size(place.first_query, Tiles::kStreamed)));
+    warp::ElementBits visible;
+    if (needs_mask) visible = visible_in(tile);
+
+    Scores scores, d_scores;
+    finish_products<0>();  // which frees the registers of the last P and dS
+    start_product<Into::kOverwrite, Tiles::kHeadSize>(
+        scores, keys.for_scores.rows(kFirstRow).unhoisted(), queries().for_scores.rows());
+    start_product<Into::kOverwrite, Tiles::kHeadSize>(
+        d_scores, keys.for_weights.rows(kFirstRow).unhoisted(), queries().for_weights.rows());
+    const uint32_t bias = step_ * kHalves + kHalf;
+    shared_.bias_pipeline.wait(bias);
+    finish_products<0>(scores, d_scores);
+    differentiate_softmax(task, tile, shared_.bias[shared_.bias_pipeline.stage(bias)], scores,
+                          d_scores);
+    shared_.bias_pipeline.release(bias);
+    if (needs_mask) warp::hide_gradient(visible, scores, d_scores);
+
+    RoundedScores weights, rounded;
+    weights.round_from(scores), rounded.round_from(d_scores);
+    if (kHalf == 0 && step_ > 0) shared_.exchange.await(step_ - 1);
+    store_transposed(rounded, shared_.d_scores[Exchange::buffer(step_)][consumer_], 0, kFirstRow);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_value_[kHalf], weights,
+                                                       queries().for_weights.columns());
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_key_[kHalf], rounded,
+                                                       queries().for_scores.columns());
+  }
+
+  // A mask here only pads the keys, so it has one bit for each of a thread's rows.
+  JAX_ATTN_DEVICE warp::ElementBits visible_in(
+      const warp::ScoreTile<Scores, Side::kKeys>& tile) const {
+    warp::ElementBits bits = tile.in_band();
+    if (!problem_.mask) return bits;
+    const BitMask::Row mask = problem_.mask.first_row(tile.sequence.batch, tile.head);
+#pragma unroll
+    for (int row = 0; row < warp::kThreadRows; ++row) bits.rows[row] *= mask.at(tile.live_row(row));
+    return bits;
+  }
+
+  template <class BiasTile>
+  JAX_ATTN_DEVICE void differentiate_softmax(const gpu::Task& task,
+                                             const warp::ScoreTile<Scores, Side::kKeys>& tile,
+                                             const BiasTile& bias, Scores& scores,
+                                             Scores& d_weights) const {
+    using Statistics = typename Storage::Statistics;
+    using PerColumn = warp::PerColumn<Statistics::kArrays>;
+    const auto& arrays =
+        shared_.statistics[shared_.query_pipeline.stage(step_)][consumer_][0].values;
+    const auto add_bias = [&](Scores& own, float factor) {
+      RoundedScores terms;
+      load_transposed(terms, bias);
+      warp::add_bias(own, terms, factor);
+      warp::subtract_log_sum(own, PerColumn{arrays[Statistics::kWord]}.template load<Scores>());
+    };
+    const warp::QueryStatistics<PerColumn> statistics{{arrays[Statistics::kNormaliser]},
+                                                      {arrays[Statistics::kDelta]}};
+    warp::softmax_gradient<Biased, Scores>(problem_, params_.buffers, task.scale, 1.0f, {},
+                                           statistics,
+                                           warp::hook_tile<Biased>(
+                                               problem_, [&] { return tile; }, add_bias))
+        .differentiate(scores, d_weights);
+  }
+
+  // dQ comes out transposed. Of a head of 32, only two warps have any.
+  JAX_ATTN_DEVICE void finish_step(const Task& task, Place place) {
+    ptx::fence_async_proxy();
+    ptx::named_barrier_sync(1 + consumer_, kWarpgroupThreads);
+    Accumulator<Tiles::kStreamed> d_query;
+    start_product<Into::kOverwrite, Tiles::kHeld>(
+        d_query, shared_.keys[consumer_].for_scores.columns().unhoisted(),
+        shared_.d_scores[Exchange::buffer(step_)][consumer_].rows());
+    finish_products<0>(d_query, d_key_[0], d_key_[1], d_value_[0], d_value_[1]);
+    shared_.exchange.announce(step_);
+    shared_.query_pipeline.release(step_++);
+    if (!is_live(task) || warp_first_row() >= Tiles::kHeadSize) return;
+    const int first_pair = params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
+    add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
+                   place.first_query < 0);
+  }
+
+  // A warp takes 16 queries by this consumer's half of the keys. The tensor cores widen and add the
+  // entries' dS, by a product with a matrix that also gives each thread four keys in a row. A
+  // product with ones gives the sums of its rows, for core/centring.h.
+  JAX_ATTN_DEVICE void add_bias_gradient(const Task& task, Place place, uint32_t step) const {
+    const int lane = warp::lane(), first_column = consumer_ * kWarpgroupRows;
+    const int picked = warp::quad() / 2 * 4 + warp::quad() % 2 - 2 * warp::lane_in_quad();
+    const auto picks = [&](int key) {
+      return ptx::pack<Element>(picked + key == 0, picked + key == 1);
+    };
+    const uint32_t ones = ptx::pack<Element>(1.0f, 1.0f);
+
+    const Broadcast& shape = problem_.bias.shape;
+    const int first_query = place.first_query + warp_first_row(),
+              query = first_query + warp::quad();
+    const int key = own(task).first_row + first_column + 4 * warp::lane_in_quad();
+    float* const corner = static_cast<float*>(params_.buffers.d_bias.data) +
+                          shape.plane_offset(own(task).sequence.batch, place.head) +
+                          int64_t{query} * shape.columns + key;
+    const int entries = ptx::uniform(task.live_entries);
+    float totals[Tiles::kEntries][4] = {};
+#pragma unroll
+    for (int column = 0; column < kWarpgroupRows; column += warp::kRows) {
+      float low[4] = {}, high[4] = {};
+#pragma unroll
+      for (int i = 0; i < Tiles::kEntries; ++i) {
+        if (i > 0 && i >= entries) break;
+        uint32_t terms[4];
+        ptx::load_matrices(terms, shared_.d_scores[Exchange::buffer(step)][i].chunk_address(
+                                      warp_first_row() + lane % 16,
+                                      first_column + column + lane / 16 * kChunkColumns));
+        ptx::mma<Element>(low, terms, picks(0), picks(-8));
+        ptx::mma<Element>(high, terms, picks(2), picks(-6));
+        ptx::mma<Element>(totals[i], terms, ones, ones);
+      }
+#pragma unroll
+      for (int row = 0; row < warp::kThreadRows; ++row) {
+        if (query + 8 * row < 0 || key + column < 0) continue;
+        ptx::reduce_add(reinterpret_cast<float4*>(corner + 8 * row * shape.columns + column),
+                        {low[2 * row], low[2 * row + 1], high[2 * row], high[2 * row + 1]});
+      }
+    }
+    float* const row_sums = params_.buffers.centring.row_sums;
+#pragma unroll
+    for (int i = 0; i < Tiles::kEntries; ++i) {
+      if (row_sums && i < entries)
+        warp::add_row_totals(row_sums + problem_.row_offset(task.entries[i].sequence, place.head),
+                             first_query, totals[i]);
+    }
+  }
+
+  JAX_ATTN_DEVICE void store_gradients(const gpu::Task& task) {
+    const auto store_rows = [&](void* data, Layout layout, int half, const Gradient& sums) {
+      store(warp::GlobalRows<Element>::of(data, layout, task.sequence.batch,
+                                          problem_.key_head(task.head), task.sequence.keys)
+                .from(task.first_row + half * kWarpgroupRows + warp_first_row()),
+            sums);
+    };
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      d_key_[half].scale(task.scale);
+      store_rows(params_.buffers.d_key, problem_.key_layout(), half, d_key_[half]);
+      store_rows(params_.buffers.d_value, problem_.value_layout(), half, d_value_[half]);
+    }
+  }
+
+  const SharedBiasParams<Tiles>& params_;
+  const Problem& problem_;
+  Storage& shared_;
+  const int consumer_;
+  uint32_t keys_ = 0;
+  uint32_t step_ = 0;
+  Gradient d_key_[kHalves];
+  Gradient d_value_[kHalves];
+};
+
+template <class Tiles>
+JAX_ATTN_DEVICE void run_kernel(SharedBiasBackward<Tiles>, const SharedBiasParams<Tiles>& params) {
+  run_specialised_block<SharedBiasRoles, SharedBiasProducer<Tiles>, SharedBiasConsumer<Tiles>>(
+      params);
+}
+
+}  // namespace jax_attn::sm90
