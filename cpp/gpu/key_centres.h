@@ -11,8 +11,6 @@ namespace jax_attn::gpu {
 
 inline constexpr int kCentreThreads = CentreTile::kPatternedQueries;
 
-inline constexpr SampleBits kEveryFourth = 0x8888888888888888;
-
 struct CentreParams {
   Problem problem;
   const void* key;
@@ -24,25 +22,28 @@ struct CentreStorage {
 };
 
 // A thread takes a word of channels at a time. In place of a key that does not count it loads the
-// first that does, so that no load waits behind a branch.
-template <class Lanes, class Element, class Floats>
+// first that does, so that no load waits behind a branch. The keys that count are multiples of
+// `kStep` apart.
+template <class Lanes, class Element, class Floats, int kStep = 1>
 JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& tile,
                                   KeySample sample, Interval group, SampleBits keys) {
   constexpr int kPerWord = sizeof(uint32_t) / sizeof(Element), kInFlight = 16;
   const int64_t stride = params.problem.key_layout().row_stride() / kPerWord * sample.stride;
-  const int lowest = lowest_bit(keys), step = keys & ~kEveryFourth ? 1 : 4;
+  const int lowest = lowest_bit(keys);
   for (int word = Lanes::thread(); word < params.problem.head_size / kPerWord;
        word += kCentreThreads) {
     const auto* const own =
         reinterpret_cast<const uint32_t*>(tile.key<Element>(params.key, sample.first)) + word;
     float sums[kPerWord] = {};
     JAX_ATTN_NO_UNROLL
-    for (int first = lowest; first < sample.size && keys >> first != 0; first += kInFlight * step) {
-      const auto counts = [&](int i) { return (keys >> first >> i * step & 1) != 0; };
+    for (int first = lowest; first < sample.size && keys >> first != 0;
+         first += kInFlight * kStep) {
+      const SampleBits counted = keys >> first;
+      const auto counts = [&](int i) { return (counted >> i * kStep & 1) != 0; };
       uint32_t words[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
-        words[i] = own[(counts(i) ? first + i * step : lowest) * stride];
+        words[i] = own[(counts(i) ? first + i * kStep : lowest) * stride];
 #pragma unroll
       for (int i = 0; i < kInFlight * kPerWord; ++i) {
         const uint32_t bits = counts(i / kPerWord) ? words[i / kPerWord] : 0;
@@ -58,8 +59,13 @@ JAX_ATTN_DEVICE void average_keys(const CentreParams& params, const CentreTile& 
 
 // With a pattern the samples have every key, and reading them all would take as long as the
 // prologue. Of a group that sees most of its sample, one key in four is enough.
-JAX_ATTN_DEVICE SampleBits thinned(SampleBits keys) {
-  return count_ones(keys & kEveryFourth) > KeySample::kMaxKeys / 8 ? keys & kEveryFourth : keys;
+template <class Lanes, class Element, class Floats>
+JAX_ATTN_DEVICE void average_some_keys(const CentreParams& params, const CentreTile& tile,
+                                       KeySample sample, Interval group, SampleBits keys) {
+  const SampleBits every_fourth = keys & 0x8888888888888888;
+  count_ones(every_fourth) > KeySample::kMaxKeys / 8
+      ? average_keys<Lanes, Element, Floats, 4>(params, tile, sample, group, every_fourth)
+      : average_keys<Lanes, Element, Floats>(params, tile, sample, group, keys);
 }
 
 template <class Lanes>
@@ -105,8 +111,8 @@ JAX_ATTN_DEVICE void find_centres(const CentreParams& params, CentreStorage& sha
       // Usually one key can stand for all, which spares the search for groups.
       const bool are_alike = all_see_whole_sample<Lanes>(shared, sample, queries);
       const auto average = [&](Interval group, SampleBits keys) {
-        average_keys<Lanes, Element, Floats>(params, tile, sample, group,
-                                             thinned(are_alike ? sample.all() : keys));
+        average_some_keys<Lanes, Element, Floats>(params, tile, sample, group,
+                                                  are_alike ? sample.all() : keys);
         if (group.contains(own_query)) own_index = tile.index_of(group);
       };
       wanted &= ~tile.for_each_group(shared.viewers, are_alike ? 1 : sample.size, average);

@@ -36,6 +36,7 @@ def local_platform() -> str:
 class Backend(abc.ABC):
     target_prefix = "jax_attn"
     is_gpu = True
+    gains_from_offsets = False  # in place of segment ids, enough to choose on the device
     parallel_tiles = 64  # that are enough to occupy the device
 
     @abc.abstractmethod

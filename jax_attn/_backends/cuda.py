@@ -25,6 +25,7 @@ def _chosen_family() -> int:
 
 
 class CudaBackend(Backend):
+    gains_from_offsets = True
     parallel_tiles = 1536
 
     def describe(self) -> str:

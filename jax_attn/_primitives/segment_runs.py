@@ -1,6 +1,5 @@
 """Segment ids that come in runs are packed sequences, whose tiles begin with each sequence."""
 
-import os
 from collections.abc import Callable, Sequence
 
 import jax
@@ -25,7 +24,7 @@ def run(
     backend: Backend, call: Callable[[Arrays], Sequence[Array]], operands: Arrays, options: Options
 ) -> Sequence[Array]:
     """Gives `call` the operands, with offsets for the ids if the device finds that it may."""
-    if not backend.is_gpu or not _may_be_packed(operands, options) or not os.environ.get("RUNS"):
+    if not backend.gains_from_offsets or not _may_be_packed(operands, options):
         return call(operands)
     query_ids, key_ids = (operands[name] for name in _IDS)
     room = min(query_ids.shape[1] // _TOKENS_OF_A_RUN + 4, _MOST_RUNS)

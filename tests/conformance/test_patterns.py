@@ -46,6 +46,26 @@ def test_segment_ids_of_each_side_with_lengths(backend):
     assert_right(Case.draw(2, 300, 420, 2, 1, segment_ids=(queries, keys), **lengths))
 
 
+IN_RUNS = runs((100, 7), (1, -2), (300, 3), (111, 0))
+LAST_ENTRIES = {
+    "runs": (IN_RUNS[:, ::-1],) * 2,
+    "an id that returns": (np.where(IN_RUNS == 0, 7, IN_RUNS),) * 2,
+    "too many runs": (np.arange(512, dtype=np.int32)[None] // 90,) * 2,
+    "other ids for the keys": (IN_RUNS, IN_RUNS[:, ::-1]),
+}
+
+
+def batch_of_runs(name):
+    """Large enough for a GPU to look for runs. Only its last entry may not have them."""
+    ids = tuple(np.concatenate([IN_RUNS.repeat(15, 0), x]) for x in LAST_ENTRIES[name])
+    return Case.draw(16, 512, 512, 1, 1, 16, segment_ids=ids, local_window_size=(90, 5))
+
+
+@pytest.mark.parametrize("name", LAST_ENTRIES)
+def test_segment_ids_that_may_be_packed_sequences(backend, name):
+    assert_right(batch_of_runs(name))
+
+
 def test_more_tiles_than_one_word_of_the_map(backend):
     """A few queries each see keys at both ends of a long sequence, and nothing between."""
     ids = runs((70, 1), (8500, 2), (70, 1))

@@ -25,6 +25,7 @@ for_each_compiler = pytest.mark.parametrize("major", [12, pytest.param(13, marks
 
 # Parts of mangled names.
 GENERAL_FEATURES, SPLIT_ARITHMETIC = "7General", "ArithmeticIfLb1E"
+FEW_KEYS = "FewKeysBackward"  # whose features are all behind branches
 SERVING_FEATURES, CONVERTING = "7ServingE", "8DraftingELb1E"
 
 
@@ -71,7 +72,7 @@ def test_no_spill_and_no_serialised_wgmma(source, major):
     def allowed_bytes(name):
         if SERVING_FEATURES in name:
             return 160
-        return 64 if GENERAL_FEATURES in name else 16 * (CONVERTING in name)
+        return 64 if GENERAL_FEATURES in name or FEW_KEYS in name else 16 * (CONVERTING in name)
 
     assert faults_in(report_of(source, "90a", major), allowed_bytes) == []
 

@@ -62,6 +62,30 @@ def test_and_gives_the_results_of_the_plain_call(implementation):
         jax.tree.map(np.testing.assert_array_equal, got, case.run(implementation))
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "group", "head_size", "options", "is_in_fp8"),
+    [
+        (3072, 3072, 1, 128, {}, True),
+        (3072, 3072, 1, 64, {}, False),
+        (4096, 4096, 1, 128, {"is_causal": True}, False),
+        (4096, 4096, 4, 128, {"is_causal": True}, True),
+        (32768, 512, 1, 128, {}, False),
+        (32768, 32768, 4, 128, {"local_window_size": 512}, False),
+        (200, 200, 1, 128, {"reproducible": True}, True),
+    ],
+)
+def test_hopper_takes_16_bits_where_those_are_faster(
+    queries, keys, group, head_size, options, is_in_fp8
+):
+    query, key = (
+        jax.ShapeDtypeStruct((1, *own, head_size), "bfloat16")
+        for own in ((queries, group), (keys, 1))
+    )
+    attention = functools.partial(jax_attn.dot_product_attention, quantize="fp8", **options)
+    (record,) = jax_attn.explain(attention, query, key, key, device="sm90")
+    assert record.kernel == ("sm90 FP8 forward" if is_in_fp8 else "sm90 forward")
+
+
 def test_the_sm120_kernel_is_chosen_by_hand(monkeypatch):
     monkeypatch.setenv("JAX_ATTN_KERNELS", "sm120")
     pretend_gpu(monkeypatch, 120, ["120"])
@@ -101,7 +125,8 @@ def test_export_with_any_sizes(monkeypatch):
     assert "fp8 = true" in stored.mlir_module()
 
 
-def test_simulated_shards_give_the_bits_of_one_device():
+def test_simulated_shards_give_the_bits_of_one_device(monkeypatch):
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
     inputs = Case.draw(2, 40, 70, 2).inputs
     attention = jax.jit(functools.partial(jax_attn.dot_product_attention, quantize="fp8"))
     with simulated_gpu():

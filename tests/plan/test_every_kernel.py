@@ -37,7 +37,7 @@ def candidates_of(head, dtype, precision):
 
     yield from (shapes(70, 136, 1, features, trains=True) for features in FEATURES)
     yield shapes(70, 100, 1, trains=True)  # the narrow tiles
-    yield from (shapes(20, keys, 1, trains=True) for keys in (12, 24, 48))  # few keys
+    yield from (shapes(20, keys, 1, trains=True) for keys in (12, 24, 48, 77))  # few keys
     yield shapes(40, 136, 4, trains=True, own_keys=True)  # whole heads
     yield dataclasses.replace(shapes(24, 136, 1, "bias", trains=True), batch=5)  # which they share
     yield shapes(70, 136, 1, "tangent")
@@ -47,7 +47,9 @@ def candidates_of(head, dtype, precision):
     yield shapes(190, 2100, 5, own_keys=True)  # both
     yield shapes(500, 1030, 2)  # blocks in pairs
     yield from (shapes(rows, 300, 4, "mask") for rows in (1, 5))  # decoding
-    yield from (shapes(40, 200, 1, features) for features in ("fp8", "fp8 mask"))
+    yield from (
+        shapes(40, 200, 1, features) for features in ("fp8 reproducible", "fp8 reproducible mask")
+    )
     for features in ("reproducible", "reproducible cap"):  # serving
         yield shapes(5, 200, 4, features)
     yield shapes(40, 208, 4, "pages")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.cases import Case, assert_right, normal
+from tests.conformance import test_patterns, test_short
 from tests.sim import backend
 from tests.sim.backend import simulated_gpu
 from tests.sim.standing_in import with_workspace
@@ -21,9 +22,9 @@ def test_any_number_of_multiprocessors(head_size, multiprocessors, copies_land_l
         assert_right(case)
 
 
-@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 5), (16, 7)])
+@pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 5), (16, 6)])
 def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
-    """A split costs two more launches, to round dK and dV."""
+    """A split costs one more launch, to round dK and dV."""
     with simulated_gpu(multiprocessors=multiprocessors):
         assert_right(Case.draw(1, 256, 100, 8, 1, 128))
         assert backend.library().launches() == launches
@@ -37,6 +38,41 @@ def test_only_a_partly_filled_wave_is_split(heads, launches, capability):
     with simulated_gpu(compute_capability=capability):
         assert_right(case, case.run_forward())
         assert backend.library().launches() == launches
+
+
+def kernels_of(call):
+    return " ".join(launch["name"] for launch in backend.launches_of(call))
+
+
+@pytest.mark.parametrize(("key_heads", "is_split"), [(2, False), (1, True), (5, True)])
+def test_the_queries_of_a_partly_filled_wave_are_split(key_heads, is_split):
+    """Of five heads with two tiles of keys each, only the last two tiles are."""
+    case = Case.draw(1, 3900, 130, key_heads, key_heads, 32)
+    with simulated_gpu(multiprocessors=4):
+        assert ("RoundKeySums" in kernels_of(lambda: assert_right(case))) == is_split
+
+
+@pytest.mark.parametrize("name", test_patterns.LAST_ENTRIES)
+def test_only_segment_ids_in_runs_need_no_map(name):
+    with simulated_gpu():
+        kernels = kernels_of(test_patterns.batch_of_runs(name).run_forward)
+    assert ("MapSegments" in kernels) == (name != "runs")
+
+
+@pytest.mark.parametrize(
+    ("longest", "kernel"), [(32, "Tiles<32"), (33, "Tiles<64"), (65, "sm90::")]
+)
+def test_the_longest_of_many_tiny_sequences_chooses_the_kernel(longest, kernel):
+    case = Case.draw(1, 900, 900, 1, cu_seqlens_q=test_short.tiny_sequences(longest, 0))
+    with simulated_gpu():
+        assert kernel in kernels_of(case.run_forward)
+
+
+@pytest.mark.parametrize("keys", [1, 63, 128])
+def test_a_family_that_is_named_takes_few_keys_too(keys, monkeypatch):
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
+    with simulated_gpu():
+        assert "few" not in kernels_of(lambda: assert_right(Case.draw(2, 65, keys))).lower()
 
 
 LATE_QUERIES = {"is_causal": True, "query_offset": 1000}
@@ -130,9 +166,9 @@ def test_launch_plans_within_a_smaller_workspace(monkeypatch):
 
 
 def test_too_small_a_workspace_is_an_error(monkeypatch):
-    shrink_backward_workspace(monkeypatch, 8000)
+    with_workspace(monkeypatch, lambda operation, whole: whole if operation == "forward" else 256)
     with simulated_gpu(), pytest.raises(XLA_ERROR, match=r"the workspace is \d+ bytes too small"):
-        Case.draw().run()
+        Case.draw(keys=200).run()
 
 
 def test_portable_launch_without_room_for_sums_takes_two_kernels(monkeypatch):

@@ -5,6 +5,7 @@
 // Both recompute P and dP. In return nothing is summed between blocks, so there are no atomics and
 // no float32 copy of dQ, and the gradients are the same in every run.
 #include "core/centring.h"
+#include "rocm/cdna/backward_steps.h"
 #include "rocm/cdna/held_rows.h"
 #include "rocm/cdna/instances.h"
 #include "rocm/cdna/lds_tile.h"
@@ -37,40 +38,6 @@ JAX_ATTN_DEVICE Pair<Input> inputs_of(const BackwardParams& params, Side side, i
   return {{buffers.key, problem.key_layout(), key_head},
           {buffers.value, problem.value_layout(), key_head}};
 }
-
-// The steps of all of a task's heads.
-template <Tiles kTiles>
-class Steps {
- public:
-  struct Step : gpu::Step {
-    int head;
-  };
-
-  JAX_ATTN_DEVICE explicit Steps(const gpu::Task& task)
-      : task_(task), head_(task.head), stream_(stream_of(head_)), left_(count()) {}
-
-  JAX_ATTN_DEVICE Step take() {
-    while (kTiles.side == Side::kKeys && left_ == 0) stream_ = stream_of(++head_), left_ = count();
-    --left_;
-    return {isa::uniform(stream_.take_last()), head_};
-  }
-
- private:
-  JAX_ATTN_DEVICE static const gpu::WorkList& work() {
-    return isa::argument<BackwardParams>().work;
-  }
-  JAX_ATTN_DEVICE gpu::TileStream stream_of(int head) const {
-    return work().stream<true>(task_, shape_of<kTiles>(), head);
-  }
-  JAX_ATTN_DEVICE int count() const {
-    return isa::uniform(work().steps<true>(task_, head_, stream_));
-  }
-
-  const gpu::Task& task_;
-  int head_;
-  gpu::TileStream stream_;
-  int left_;
-};
 
 template <class Own, Side kSide>
 class BackwardWave {

@@ -118,9 +118,11 @@ class alignas(kSwizzleBytes) SharedTile {
     return {box_address(first, first_column)};
   }
 
-  // The columns from `first`, a multiple of 64, as an operand that is summed along the rows.
-  JAX_ATTN_DEVICE SharedOperand<Element, true, kPanelBytes> columns(uint32_t first = 0) const {
-    return {base() + first / kPanelColumns * kPanelBytes};
+  // The columns from `first`, a multiple of 64, as an operand that is summed along the rows from
+  // `first_row`, a multiple of 8.
+  JAX_ATTN_DEVICE SharedOperand<Element, true, kPanelBytes> columns(uint32_t first = 0,
+                                                                    int first_row = 0) const {
+    return {base() + first / kPanelColumns * kPanelBytes + first_row * kPanelRowBytes};
   }
 
   // Where a box that is to begin at this row and column lands.

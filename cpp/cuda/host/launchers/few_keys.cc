@@ -153,9 +153,14 @@ bool sm90_few_keys_backward(const Problem& problem, const BackwardBuffers& buffe
   with_narrow_element(problem.element_type, [&]<class Element>(Element) {
     is_launched = run_backward<Element>(
         problem, buffers, context, loop, [&](int blocks, const BackwardParams& call) {
-          context.launch<sm90::FewKeysBackward<Element>>(
-              blocks, {side_maps(problem, buffers, Side::kKeys, kTile, context),
-                       side_maps(problem, buffers, Side::kQueries, kTile, context), call});
+          const sm90::FewKeysParams params{
+              side_maps(problem, buffers, Side::kKeys, kTile, context),
+              side_maps(problem, buffers, Side::kQueries, kTile, context), call};
+          with_variant(
+              sm90::FewKeysVariants{}, [&](auto scored) { return problem.keys <= scored.kKeys; },
+              [&]<class Own>(Own) {
+                context.launch<sm90::FewKeysBackward<Element, Own::kKeys>>(blocks, params);
+              });
         });
   });
   return is_launched;

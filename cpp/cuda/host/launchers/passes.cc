@@ -37,7 +37,9 @@ constexpr int kLastSectionWaves = 2;
 
 // What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
 // both read, and the streams that pass through once need room too.
-int64_t section_bytes(const Device& device) { return device.l2_bytes / (getenv("SECTION") ? atoi(getenv("SECTION")) : 4); }
+int64_t section_bytes(const Device& device) {
+  return device.l2_bytes / (getenv("SECTION") ? atoi(getenv("SECTION")) : 4);
+}
 
 // A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
 bool shares_large_bias(const Problem& problem, const Device& device) {
@@ -65,8 +67,10 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
       streams_keys ? problem.static_visibility() : problem.static_visibility().transposed();
   const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
   const int wave = device.multiprocessors / request.blocks_per_item;
+  const int tiles =
+      problem.is_packed() ? ceil_div(problem.length(side), request.shape.held) : slots;
   const int last_heads =
-      is_even || problem.is_packed() ? 1 : greater(1, ceil_div(kLastSectionWaves * wave, slots));
+      is_even && !problem.is_packed() ? 1 : greater(1, ceil_div(kLastSectionWaves * wave, tiles));
   Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting,
                                      last_rows_see_more(band, streams_keys), last_heads);
   schedule.batch_first = batch_first;

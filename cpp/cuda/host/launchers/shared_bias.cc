@@ -20,8 +20,7 @@ bool suits(const Problem& problem, const BiasGradient& d_bias) {
   return d_bias.data && d_bias.type == ElementType::kFloat32 && shape.sharers > 1 &&
          has_same_steps && problem.element_type == ElementType::kBFloat16 &&
          problem.has_aligned_bias() && shape.rows == problem.queries &&
-         int64_t{problem.queries} * problem.group_size() <= warp::kRunTerms<BFloat16> &&
-         !getenv("NOSHARE");
+         int64_t{problem.queries} * problem.group_size() <= warp::kRunTerms<BFloat16>;
 }
 
 // Neighbouring items are the tiles of one key head, which stream the same queries.

@@ -52,7 +52,7 @@ TailSplit choose_tail(const gpu::WorkList& work, const Problem& problem, gpu::Ti
   const int parts = split.best_parts();
   const int64_t saved = split.duration(1) - split.duration(parts) - kStepsToClearAndRound;
   const bool pays = saved > TailSplit::kMinGain * ceil_div(all, workers) * split.duration(1);
-  return pays && !getenv("NOTAIL") ? TailSplit{all - items, items, parts} : TailSplit{};
+  return pays ? TailSplit{all - items, items, parts} : TailSplit{};
 }
 
 int64_t all_key_heads(const Problem& problem) { return int64_t{problem.batch} * problem.key_heads; }
@@ -65,8 +65,7 @@ bool suits_whole_heads(const Problem& problem, const Device& device) {
   const double sum_bytes =
       double(problem.queries) * problem.group_size() * Tiles::kHeadSize * sizeof(float);
   const int64_t heads = all_key_heads(problem);
-  return !problem.is_packed() &&
-         sum_bytes <= (getenv("WHOLE") ? atof(getenv("WHOLE")) * 1024 : kMostSumBytes) &&
+  return !problem.is_packed() && sum_bytes <= kMostSumBytes &&
          heads >= kLeastOccupancy * round_up<int64_t>(heads, device.multiprocessors);
 }
 

@@ -6,7 +6,8 @@ namespace jax_attn::sm90 {
 namespace {
 
 [[maybe_unused]] constexpr cuda::KernelList kKernels(NarrowElements{}, []<class Element>(Element) {
-  cuda::add<FewKeysBackward<Element>>();
+  for_each_type(FewKeysVariants{},
+                []<class Own>(Own) { cuda::add<FewKeysBackward<Element, Own::kKeys>>(); });
 });
 
 }  // namespace

@@ -23,7 +23,7 @@ struct alignas(32) QueryGradientSector {
 };
 
 // The RowStatistics of four queries, aligned for a bulk copy. Each may have a word: that of dropout
-// or, without dropout, its log-sum-exp.
+// or, without dropout, its `far_reference`.
 template <bool kWithWords>
 struct alignas(16) StatisticsGroup {
   static constexpr int kQueries = 4, kArrays = kWithWords ? 3 : 2;

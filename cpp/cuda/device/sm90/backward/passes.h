@@ -149,7 +149,8 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   if (tile.live && lane < kRounds && own_row / groups.kRows >= tile.absent(groups)) {
     uint32_t word = 0;
     if (Scratch::kHasWords && has_row)
-      word = problem.dropout ? problem.dropout.query_words[row] : ptx::bits_of(buffers.lse[row]);
+      word = problem.dropout ? problem.dropout.query_words[row]
+                             : ptx::bits_of(RowStatistics::far_reference(buffers.lse[row]));
     params.scratch.statistics[tile.group_of(problem, groups, own_row)].set(own_row % groups.kRows,
                                                                            statistics, word);
   }

@@ -23,7 +23,14 @@ struct FewKeysParams {
 template <class Element>
 struct FewKeysStorage;
 
-template <class Element>
+// Of the tile's keys it scores only the last `kKeys`. A call takes the first that has enough.
+template <int kKeysT>
+struct ScoredKeys {
+  static constexpr int kKeys = kKeysT;
+};
+using FewKeysVariants = TypeList<ScoredKeys<80>, ScoredKeys<128>>;
+
+template <class Element, int kKeys>
 struct FewKeysBackward : PersistentKernel<FewKeysParams, FewKeysStorage<Element>, FewKeysRoles> {};
 
 }  // namespace jax_attn::sm90

@@ -105,11 +105,14 @@ class FewKeysProducer {
   Storage& shared_;
 };
 
-template <class Element>
+template <class Element, int kKeys>
 class FewKeysConsumer {
   static constexpr int kSize = FewKeysTiles::kSize, kHeadSize = FewKeysTiles::kHeadSize;
-  using Scores = Accumulator<kSize>;
-  using RoundedScores = Operand<Element, kSize>;
+
+  // Nothing writes the rows of P and dS before this key, and nobody stores what comes of them.
+  static constexpr int kFirstScored = kSize - kKeys;
+  using Scores = Accumulator<kKeys>;
+  using RoundedScores = Operand<Element, kKeys>;
   using Gradient = Accumulator<kHeadSize>;
   using ScoreTile = warp::ScoreTile<Scores, Side::kQueries>;
   using Softmax = few_keys::RowGradient<Element, Scores>;
@@ -135,7 +138,8 @@ class FewKeysConsumer {
  private:
   JAX_ATTN_DEVICE void take(const FewKeysTask& task) {
     const ScoreTile tile{call_.problem, task.sequence, task.head,
-                         task.first_query + first_row_ + warp_first_row(), task.first_key};
+                         task.first_query + first_row_ + warp_first_row(),
+                         task.first_key + kFirstScored};
     Softmax softmax(call_.buffers, tile);
     Gradient d_query;
     const auto store_own_rows = [&] {
@@ -150,8 +154,10 @@ class FewKeysConsumer {
     shared_.query_pipeline.wait(tiles_);
     RoundedScores d_scores[2];
     differentiate(softmax, tile, keys, queries, d_scores);
-    start_product<Into::kOverwrite, kSize>(d_query, d_scores[0], keys.for_scores.columns());
-    start_product<Into::kAccumulate, kSize>(d_query, d_scores[1], keys.for_scores.columns());
+    start_product<Into::kOverwrite, kKeys>(d_query, d_scores[0],
+                                           keys.for_scores.columns(0, kFirstScored));
+    start_product<Into::kAccumulate, kKeys>(d_query, d_scores[1],
+                                            keys.for_scores.columns(0, kFirstScored));
 
     meet_other_consumer();  // which has then written its P and dS too
     start_product<Into::kAccumulate, kSize>(d_value_, shared_.weights.rows(first_row_).unhoisted(),
@@ -176,11 +182,11 @@ class FewKeysConsumer {
     const warp::ElementBits kept = tile.template kept<few_keys::Features>();
     Scores weights, d_scores;
     start_product<Into::kOverwrite, kHeadSize>(weights, queries.for_scores.rows(first_row_),
-                                               keys.for_scores.rows());
+                                               keys.for_scores.rows(kFirstScored));
     finish_products<0>(weights);
     few_keys::make_logits(weights, tile, visible, scale);
     start_product<Into::kOverwrite, kHeadSize>(d_scores, queries.for_weights.rows(first_row_),
-                                               keys.for_weights.rows());
+                                               keys.for_weights.rows(kFirstScored));
     softmax.normalise(weights, scale);
     finish_products<0>(d_scores);
     softmax.differentiate(weights, d_scores, visible, kept);
@@ -188,9 +194,9 @@ class FewKeysConsumer {
     RoundedScores rounded;
     rounded.round_from(weights);
     meet_other_consumer();  // which has then finished with the last step's P and dS
-    store_transposed(rounded, shared_.weights, 0, first_row_);
+    store_transposed(rounded, shared_.weights, kFirstScored, first_row_);
     few_keys::split_in_two(d_scores, terms);
-    store_transposed(terms[0], shared_.d_scores, 0, first_row_);
+    store_transposed(terms[0], shared_.d_scores, kFirstScored, first_row_);
     ptx::fence_async_proxy();
   }
 
@@ -217,9 +223,10 @@ class FewKeysConsumer {
   Gradient d_value_;
 };
 
-template <class Element>
-JAX_ATTN_DEVICE void run_kernel(FewKeysBackward<Element>, const FewKeysParams& params) {
-  run_specialised_block<FewKeysRoles, FewKeysProducer<Element>, FewKeysConsumer<Element>>(params);
+template <class Element, int kKeys>
+JAX_ATTN_DEVICE void run_kernel(FewKeysBackward<Element, kKeys>, const FewKeysParams& params) {
+  run_specialised_block<FewKeysRoles, FewKeysProducer<Element>, FewKeysConsumer<Element, kKeys>>(
+      params);
 }
 
 }  // namespace jax_attn::sm90

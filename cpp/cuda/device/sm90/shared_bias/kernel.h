@@ -9,7 +9,6 @@
 #include <cstdint>
 
 #include "cuda/device/ptx/mma.h"
-#include "cuda/device/scores/centring.h"
 #include "cuda/device/scores/softmax_gradient.h"
 #include "cuda/device/sm90/matmul.h"
 #include "cuda/device/sm90/shared_bias/producer.h"
@@ -37,7 +36,9 @@ class SharedBiasConsumer {
       const Task& task = shared_.queue[item];
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) d_key_[half].clear(), d_value_[half].clear();
+      shared_.key_pipeline.wait(item);
       if (ptx::uniform(own(task).steps) > 0) main_loop(task);
+      shared_.key_pipeline.release(item);
       if (is_live(task)) store_gradients(own(task));
       shared_.queue.pop(item);
     }
@@ -58,20 +59,26 @@ class SharedBiasConsumer {
   }
 
   JAX_ATTN_DEVICE void main_loop(const Task& task) {
+    const Interval unmasked = unmasked_queries(own(task));
     Place previous{};
-    shared_.key_pipeline.wait(keys_);
     for_each_step<Tiles>(params_.work, own(task), [&](int head, int query, bool is_first) {
       const Place place{ptx::uniform(head), ptx::uniform(query)};
       step_ = ptx::uniform(step_);
       shared_.query_pipeline.wait(step_);
-      take_half<0>(own(task), place);
+      take_half<0>(own(task), unmasked, place);
       if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
-      take_half<1>(own(task), place);
+      take_half<1>(own(task), unmasked, place);
       finish_step(task, previous = place);
     });
-    shared_.key_pipeline.release(keys_++);
     shared_.exchange.await(step_ - 1);
     add_bias_gradient(task, previous, step_ - 1);
+  }
+
+  JAX_ATTN_DEVICE Interval unmasked_queries(const gpu::Task& task) const {
+    const Interval keys = Interval::of_size(task.first_row, Tiles::kHeld);
+    const Interval seen =
+        problem_.mask ? Interval{} : task.sequence.with_rows(Side::kKeys).seen_by_all(keys);
+    return {ptx::uniform(seen.begin), ptx::uniform(seen.end)};
   }
 
   JAX_ATTN_DEVICE const auto& queries() const {
@@ -80,20 +87,14 @@ class SharedBiasConsumer {
 
   // Leaves dS in shared memory, and the products for dV and dK running.
   template <int kHalf>
-  JAX_ATTN_DEVICE void take_half(const gpu::Task& task, Place place) {
+  JAX_ATTN_DEVICE void take_half(const gpu::Task& task, Interval unmasked, Place place) {
     constexpr int kFirstRow = kHalf * kWarpgroupRows;
     const auto& keys = shared_.keys[consumer_];
     const warp::ScoreTile<Scores, Side::kKeys> tile{problem_, task.sequence, place.head,
                                                     task.first_row + kFirstRow + warp_first_row(),
                                                     place.first_query};
-    const Interval unmasked = task.sequence.with_rows(Side::kKeys)
-                                  .seen_by_all(Interval::of_size(tile.first_row, warp::kRows));
     const bool needs_mask =
-        ptx::uniform(problem_.mask ||
-                     !unmasked.contains(Interval::of_size(place.first_query, Tiles::kStreamed)));
-    warp::ElementBits visible;
-    if (needs_mask) visible = visible_in(tile);
-
+        !unmasked.contains(Interval::of_size(place.first_query, Tiles::kStreamed));
     Scores scores, d_scores;
     finish_products<0>();  // which frees the registers of the last P and dS
     start_product<Into::kOverwrite, Tiles::kHeadSize>(
@@ -106,7 +107,7 @@ class SharedBiasConsumer {
     differentiate_softmax(task, tile, shared_.bias[shared_.bias_pipeline.stage(bias)], scores,
                           d_scores);
     shared_.bias_pipeline.release(bias);
-    if (needs_mask) warp::hide_gradient(visible, scores, d_scores);
+    if (needs_mask) warp::hide_gradient(visible_in(tile), scores, d_scores);
 
     RoundedScores weights, rounded;
     weights.round_from(scores), rounded.round_from(d_scores);
@@ -142,7 +143,8 @@ class SharedBiasConsumer {
       RoundedScores terms;
       load_transposed(terms, bias);
       warp::add_bias(own, terms, factor);
-      warp::subtract_log_sum(own, PerColumn{arrays[Statistics::kWord]}.template load<Scores>());
+      const auto references = PerColumn{arrays[Statistics::kWord]}.template load<Scores>();
+      own.for_each([&](float& logit, int row, int column) { logit -= references.at(row, column); });
     };
     const warp::QueryStatistics<PerColumn> statistics{{arrays[Statistics::kNormaliser]},
                                                       {arrays[Statistics::kDelta]}};
@@ -170,54 +172,79 @@ class SharedBiasConsumer {
                    place.first_query < 0);
   }
 
-  // A warp takes 16 queries by this consumer's half of the keys. The tensor cores widen and add the
-  // entries' dS, by a product with a matrix that also gives each thread four keys in a row. A
-  // product with ones gives the sums of its rows, for core/centring.h.
+  // A warp takes 16 queries by this consumer's half of the keys, in patches of 8 by 32. The tensor
+  // cores widen and add the entries' dS, by a product with a matrix that also gives each thread
+  // four keys in a row. A product with ones gives the sums of its rows, for core/centring.h.
+  //
+  // Neighbouring rows of the left side are the two halves of one query's keys, so that each
+  // addition covers whole cache lines.
   JAX_ATTN_DEVICE void add_bias_gradient(const Task& task, Place place, uint32_t step) const {
-    const int lane = warp::lane(), first_column = consumer_ * kWarpgroupRows;
+    constexpr int kPatchQueries = 8, kPatchKeys = 32;
+    const auto query_of = [](int row) { return row / 8 * 2 + row % 8 / 4 * 4 + row % 4 / 2; };
+    const auto key_of = [](int row) { return row % 2 * (kPatchKeys / 2); };
     const int picked = warp::quad() / 2 * 4 + warp::quad() % 2 - 2 * warp::lane_in_quad();
     const auto picks = [&](int key) {
       return ptx::pack<Element>(picked + key == 0, picked + key == 1);
     };
     const uint32_t ones = ptx::pack<Element>(1.0f, 1.0f);
 
+    const int lane = warp::lane(), first_column = consumer_ * kWarpgroupRows;
+    const int read_row = warp_first_row() + query_of(lane % 16);
+    const int read_column = first_column + key_of(lane) + lane / 16 * kChunkColumns;
+    const int query = place.first_query + warp_first_row() + query_of(warp::quad());
+    const int key =
+        own(task).first_row + first_column + key_of(warp::quad()) + 4 * warp::lane_in_quad();
     const Broadcast& shape = problem_.bias.shape;
-    const int first_query = place.first_query + warp_first_row(),
-              query = first_query + warp::quad();
-    const int key = own(task).first_row + first_column + 4 * warp::lane_in_quad();
     float* const corner = static_cast<float*>(params_.buffers.d_bias.data) +
                           shape.plane_offset(own(task).sequence.batch, place.head) +
                           int64_t{query} * shape.columns + key;
     const int entries = ptx::uniform(task.live_entries);
-    float totals[Tiles::kEntries][4] = {};
+    float row_sums[warp::kRows / kPatchQueries];
 #pragma unroll
-    for (int column = 0; column < kWarpgroupRows; column += warp::kRows) {
-      float low[4] = {}, high[4] = {};
+    for (int first = 0; first < warp::kRows; first += kPatchQueries) {
+      float totals[Tiles::kEntries][4] = {};
 #pragma unroll
-      for (int i = 0; i < Tiles::kEntries; ++i) {
-        if (i > 0 && i >= entries) break;
-        uint32_t terms[4];
-        ptx::load_matrices(terms, shared_.d_scores[Exchange::buffer(step)][i].chunk_address(
-                                      warp_first_row() + lane % 16,
-                                      first_column + column + lane / 16 * kChunkColumns));
-        ptx::mma<Element>(low, terms, picks(0), picks(-8));
-        ptx::mma<Element>(high, terms, picks(2), picks(-6));
-        ptx::mma<Element>(totals[i], terms, ones, ones);
+      for (int column = 0; column < kWarpgroupRows; column += kPatchKeys) {
+        float low[4] = {}, high[4] = {};
+#pragma unroll
+        for (int i = 0; i < Tiles::kEntries; ++i) {
+          if (i > 0 && i >= entries) break;
+          uint32_t terms[4];
+          ptx::load_matrices(terms, shared_.d_scores[Exchange::buffer(step)][i].chunk_address(
+                                        read_row + first, read_column + column));
+          ptx::mma<Element>(low, terms, picks(0), picks(-8));
+          ptx::mma<Element>(high, terms, picks(2), picks(-6));
+          ptx::mma<Element>(totals[i], terms, ones, ones);
+        }
+#pragma unroll
+        for (int row = 0; row < warp::kThreadRows; ++row) {
+          const int down = first + query_of(8 * row);
+          if (query + down < 0 || key + column < 0) continue;
+          ptx::reduce_add(reinterpret_cast<float4*>(corner + down * shape.columns + column),
+                          {low[2 * row], low[2 * row + 1], high[2 * row], high[2 * row + 1]});
+        }
       }
-#pragma unroll
-      for (int row = 0; row < warp::kThreadRows; ++row) {
-        if (query + 8 * row < 0 || key + column < 0) continue;
-        ptx::reduce_add(reinterpret_cast<float4*>(corner + 8 * row * shape.columns + column),
-                        {low[2 * row], low[2 * row + 1], high[2 * row], high[2 * row + 1]});
-      }
+      row_sums[first / kPatchQueries] = own_row_sum(totals);
     }
-    float* const row_sums = params_.buffers.centring.row_sums;
-#pragma unroll
-    for (int i = 0; i < Tiles::kEntries; ++i) {
-      if (row_sums && i < entries)
-        warp::add_row_totals(row_sums + problem_.row_offset(task.entries[i].sequence, place.head),
-                             first_query, totals[i]);
+
+    // Two quads have the same sums, and each adds those of one patch.
+    const int entry = warp::lane_in_quad() / 2, patch = warp::quad() % 2;
+    const int own_query = query + patch * kPatchQueries + lane % 2 * query_of(8);
+    if (float* const sums = params_.buffers.centring.row_sums;
+        sums && entry < entries && own_query >= 0) {
+      ptx::reduce_add(
+          sums + problem_.row_offset(task.entries[entry].sequence, place.head) + own_query,
+          patch == 0 ? row_sums[0] : row_sums[1]);
     }
+  }
+
+  // Each lane of a quad takes one of the two rows of one entry. The next quad has its other half.
+  JAX_ATTN_DEVICE static float own_row_sum(const float (&totals)[Tiles::kEntries][4]) {
+    const auto of_row = [](const float (&own)[4]) {
+      return warp::lane() % 2 == 0 ? own[0] : own[2];
+    };
+    const float half = warp::lane_in_quad() < 2 ? of_row(totals[0]) : of_row(totals[1]);
+    return half + ptx::shuffle_xor(half, warp::kQuadLanes);
   }
 
   JAX_ATTN_DEVICE void store_gradients(const gpu::Task& task) {
@@ -239,7 +266,6 @@ class SharedBiasConsumer {
   const Problem& problem_;
   Storage& shared_;
   const int consumer_;
-  uint32_t keys_ = 0;
   uint32_t step_ = 0;
   Gradient d_key_[kHalves];
   Gradient d_value_[kHalves];

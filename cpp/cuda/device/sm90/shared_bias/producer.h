@@ -72,10 +72,13 @@ class SharedBiasProducer {
       : params_(params), problem_(params.problem), shared_(shared) {}
 
   JAX_ATTN_DEVICE void run() {
-    uint32_t item = 0;
-    for (int index = ptx::block_index(); index < params_.work.size(); index += ptx::block_count()) {
-      const Task& task = shared_.queue.emplace(item++, [&](Task& own) { describe(own, index); });
-      if (task.entries[0].steps == 0) continue;
+    for (int index = ptx::block_index(); index < params_.work.size();
+         index += ptx::block_count(), ++item_) {
+      const Task& task = shared_.queue.emplace(item_, [&](Task& own) { describe(own, index); });
+      if (task.entries[0].steps == 0) {
+        load_keys(task);  // so that they are numbered as the items are
+        continue;
+      }
       for_each_step<Tiles>(params_.work, task.entries[0], [&](int head, int query, bool is_first) {
         load_queries(task, head, query);
         load_bias(task.entries[0], head, query, 0);
@@ -83,7 +86,7 @@ class SharedBiasProducer {
         load_bias(task.entries[0], head, query, 1);
       });
     }
-    shared_.queue.close(item);
+    shared_.queue.close(item_);
   }
 
  private:
@@ -107,13 +110,12 @@ class SharedBiasProducer {
   }
 
   JAX_ATTN_DEVICE void load_keys(const Task& task) {
-    shared_.key_pipeline.acquire(keys_);
+    shared_.key_pipeline.acquire(item_);
 #pragma unroll 1
     for (int i = 0; i < Tiles::kEntries; ++i) {
       shared_.keys[i].load(params_.keys, key_corner(task.entries[i]),
-                           shared_.key_pipeline.publish_copies(keys_, sizeof shared_.keys[i]));
+                           shared_.key_pipeline.publish_copies(item_, sizeof shared_.keys[i]));
     }
-    ++keys_;
   }
 
   JAX_ATTN_DEVICE void load_queries(const Task& task, int head, int query) {
@@ -148,7 +150,7 @@ class SharedBiasProducer {
   const SharedBiasParams<Tiles>& params_;
   const Problem& problem_;
   Storage& shared_;
-  uint32_t keys_ = 0;
+  uint32_t item_ = 0;
   uint32_t step_ = 0;
 };
 
