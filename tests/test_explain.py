@@ -119,8 +119,8 @@ def test_other_operations():
 
     records = explain(step, tokens(), tokens(), np.zeros((64, 128), jnp.bfloat16), device="sm90")
     assert [(x.operation, bool(x.kernel)) for x in records] == [
-        *((name, True) for name in ("append", "serve", "forward", "adaln_swiglu", "forward")),
-        ("tangent", False),
+        (name, True)
+        for name in ("append", "serve", "forward", "adaln_swiglu", "forward", "tangent")
     ]
 
 

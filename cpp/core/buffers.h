@@ -137,7 +137,6 @@ struct TangentBuffers {
   const void* query;
   const void* key;
   const void* value;
-  const void* out;
   const float* lse;
   const void* d_query;
   const void* d_key;

@@ -85,6 +85,7 @@ struct Options {
   bool is_part;          // the keys are only some of those that gave the output
   bool full_precision;   // float32 must not be rounded to TF32
   bool quantises;        // the forward pass multiplies in FP8
+  bool or_16_bits;       // but only where the plan finds that faster
   bool heads_first;      // a page is (heads, tokens, head size)
   bool selects_keys;     // the page table is a list of keys; see selection.h
   int longest_sequence;  // if not 0, no packed sequence has more queries or keys
@@ -102,6 +103,7 @@ struct Options {
     attributes.optional("is_part", is_part, kNoFeature);
     attributes.optional("full_precision", full_precision, kNoFeature);
     attributes.optional("fp8", quantises, kFloat8);
+    attributes.optional("or_16_bits", or_16_bits, kNoFeature);
     attributes.optional("heads_first", heads_first, kHeadsFirst);
     attributes.optional("selects_keys", selects_keys, kSelectedKeys);
     attributes.optional("longest_sequence", longest_sequence, kNoFeature);

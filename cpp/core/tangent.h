@@ -2,9 +2,10 @@
 //
 //   dS = scale * (dQ K' + Q dK')      d_lse = sum(P * dS)      dO = (P * dS) V + P dV - d_lse * O
 //
-// An offset that all keys share gives a row of dS a large common part, which cancels in dO only as
-// nearly as P * dS and O are exact. So the kernels take dS less a reference: its mean, by the
-// weights, in the first tile in which the row has any.
+// The last term cancels much of the first, so both must be exact. The kernels therefore sum O = P V
+// again, in float32, and do not read the rounded output. And they take dS less a reference, as an
+// offset that all keys share gives its rows a large common part. That is a row's mean, by the
+// weights, in the first tile in which it has any.
 #pragma once
 
 #include "core/portability.h"
@@ -18,8 +19,9 @@ struct TangentRow {
   static constexpr float kLeastWeight = 1e-20f;
 
   float reference;
-  float sum;          // of P * (dS - reference)
-  float rounded_sum;  // of the same terms, as they entered the product with V
+  float sum;             // of P * (dS - reference)
+  float rounded_sum;     // of the same terms, as they entered the product with V
+  float rounded_weight;  // likewise, of P
   float sink_weight;
 
   JAX_ATTN_INLINE static float sink_weight_of(const Problem& problem, int batch, int head,
@@ -35,8 +37,11 @@ struct TangentRow {
 
   JAX_ATTN_INLINE float d_lse() const { return sum + reference * (1.0f - sink_weight); }
 
-  // So many times the output is still to be subtracted from the sum of the products.
-  JAX_ATTN_INLINE float share_of_output() const { return rounded_sum - reference * sink_weight; }
+  // So many times the sum of P V is still to be subtracted from that of the other two products.
+  JAX_ATTN_INLINE float share_of_output() const {
+    if (rounded_weight == 0.0f) return 0.0f;
+    return (rounded_sum - reference * sink_weight) * ((1.0f - sink_weight) / rounded_weight);
+  }
 };
 
 }  // namespace jax_attn

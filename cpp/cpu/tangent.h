@@ -75,6 +75,8 @@ class TangentTile {
     for (int lane = 0; lane < queries; lane += kLanes) weigh(index * kStripSize + lane, lane, keys);
 
     const Extent of_out{problem_.value_head_size, queries, keys};
+    multiply<Into::kAccumulate>(out_[index], value_.from(skipped_keys).transposed(), scores_,
+                                of_out);
     multiply<Into::kAccumulate>(d_out_[index], value_.from(skipped_keys).transposed(), d_scores_,
                                 of_out);
     multiply<Into::kAccumulate>(d_out_[index], d_value_.from(skipped_keys).transposed(), scores_,
@@ -90,7 +92,7 @@ class TangentTile {
     }
     const Floats earlier = load(weights_ + query);
     const Floats reference =
-        (earlier < TangentRow::kLeastWeight) & (total >= TangentRow::kLeastWeight)
+        (earlier < TangentRow::kLeastWeight) & (earlier + total >= TangentRow::kLeastWeight)
             ? moment / total * scale_
             : load(references_ + query);
     for (int key = 0; key < keys; ++key) {
@@ -100,7 +102,7 @@ class TangentTile {
       sum += term;
     }
     store(references_ + query, reference);
-    store(weights_ + query, maximum(earlier, total));
+    store(weights_ + query, earlier + total);
     store(sums_ + query, load(sums_ + query) + sum);
   }
 
@@ -114,13 +116,12 @@ class TangentTile {
         buffers_.d_lse[first_row_ + i] = 0.0f;
         continue;
       }
-      const TangentRow own{references_[i], sums_[i], sums_[i],
+      const TangentRow own{references_[i], sums_[i], sums_[i], weights_[i],
                            TangentRow::sink_weight_of(problem_, sequence_.batch, heads_.head,
                                                       buffers_.lse[first_row_ + i])};
-      heads_.like_out(buffers_.out).read(Interval::of_size(query, 1), row);
       for (int channel = 0; channel < problem_.value_head_size; ++channel) {
-        float& value = *row.at(0, channel);
-        value = *d_out_.position(i).at(0, channel) - own.share_of_output() * value;
+        *row.at(0, channel) = *d_out_.position(i).at(0, channel) -
+                              own.share_of_output() * *out_.position(i).at(0, channel);
       }
       target.write(query, row, 1.0f);
       buffers_.d_lse[first_row_ + i] = own.d_lse();
@@ -139,6 +140,7 @@ class TangentTile {
 
   StripMatrices query_{live_.size(), problem_.head_size},
       d_query_{live_.size(), problem_.head_size};
+  StripMatrices out_{live_.size(), problem_.value_head_size};
   StripMatrices d_out_{live_.size(), problem_.value_head_size};
   Matrix key_{streamed_rows(), problem_.head_size}, d_key_{streamed_rows(), problem_.head_size};
   Matrix value_{streamed_rows(), problem_.value_head_size},
@@ -146,7 +148,7 @@ class TangentTile {
   Matrix scores_{streamed_rows(), kStripSize}, d_scores_{streamed_rows(), kStripSize};
   float normalisers_[kHeldTile];
   float references_[kHeldTile] = {};
-  float weights_[kHeldTile] = {};  // the most that one tile has had so far
+  float weights_[kHeldTile] = {};
   float sums_[kHeldTile] = {};
 };
 

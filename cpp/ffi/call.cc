@@ -470,6 +470,7 @@ Decoded<TangentBuffers> decode_tangent(const Call& raw) {
   Decoder call(raw, kTangentOperands, /*is_forward=*/false);
   const Problem& problem = call.problem;
   if (problem.is_part) reject("a part of the keys has no tangent of its own");
+  call.per_row_if_given("lse_remainder");  // which comes only with features that no kernel claims
   const auto input = [&](const char* name, Layout layout) {
     return call.array(call.given(name), layout);
   };
@@ -477,7 +478,6 @@ Decoded<TangentBuffers> decode_tangent(const Call& raw) {
       .query = call.query,
       .key = call.key,
       .value = call.value,
-      .out = input("out", problem.out_layout()),
       .lse = call.per_row(call.given("lse")),
       .d_query = input("d_query", problem.query_layout()),
       .d_key = input("d_key", problem.key_layout().with_batch(problem.key_batch)),

@@ -5,7 +5,7 @@
 //
 //   forward   query, key, value, optional...                    -> out, lse, optional...
 //   backward  query, key, value, out, lse, d_out, optional...   -> d_query, d_key, d_value, ...
-//   tangent   query, key, value, out, lse, d_query, d_key, d_value, optional... -> d_out, d_lse
+//   tangent   query, key, value, lse, d_query, d_key, d_value, optional... -> d_out, d_lse
 //
 // With a bias or a score function, `lse_remainder` is the forward's third result and an operand of
 // the backward. GPU targets have a workspace as their last result. Key and value may have a smaller
@@ -54,8 +54,8 @@ namespace xla_ffi = ::xla::ffi;
 // These tables are the one place that has the order. Python reads them from jax_attn._plan.
 inline constexpr const char* kForwardOperands[] = {"query", "key", "value"};
 inline constexpr const char* kBackwardOperands[] = {"query", "key", "value", "out", "lse", "d_out"};
-inline constexpr const char* kTangentOperands[] = {"query", "key",     "value", "out",
-                                                   "lse",   "d_query", "d_key", "d_value"};
+inline constexpr const char* kTangentOperands[] = {"query",   "key",   "value",  "lse",
+                                                   "d_query", "d_key", "d_value"};
 
 struct OptionalPart {
   const char* name;

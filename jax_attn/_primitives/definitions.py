@@ -88,7 +88,7 @@ def _tangent_refusal(backend: Backend, avals: Types, options: Options) -> str | 
         primal(x) for x in avals if x != primal(x) and primal(x) not in kernel_call.TOKENS
     ]:
         return f"no kernel takes a tangent of the {others[0]}"
-    whole = jax.eval_shape(kernel_call.with_all_tangents, functions.plain(avals))
+    whole = jax.eval_shape(kernel_call.for_tangent_kernel, functions.plain(avals))
     return backend.refusal(
         convention.smallest_like("tangent", *functions.types_for_kernel(whole, options))
     )

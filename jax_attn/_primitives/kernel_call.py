@@ -98,12 +98,14 @@ def backward(backend: Backend, operands: Arrays, options: Options) -> Arrays:
 
 
 def tangent(backend: Backend, operands: Arrays, options: Options) -> Arrays:
-    call = _Call(backend, with_all_tangents(debugging.from_bits(operands)), options)
+    call = _Call(backend, for_tangent_kernel(debugging.from_bits(operands)), options)
     return call.unfold(call.run("tangent", call.types_of("d_out", "d_lse")))
 
 
-def with_all_tangents(operands: Arrays) -> Arrays:
-    return {derivative(name): jnp.zeros_like(operands[name]) for name in TOKENS} | operands
+def for_tangent_kernel(operands: Arrays) -> Arrays:
+    """It takes all three tangents, and sums the output again."""
+    zeros = {derivative(name): jnp.zeros_like(operands[name]) for name in TOKENS}
+    return zeros | {name: x for name, x in operands.items() if name != "out"}
 
 
 class _Call:

@@ -176,6 +176,7 @@ class Options:
             "is_part": self.is_part,
             "full_precision": self.precision is Precision.HIGHEST,
             "fp8": self.quantize == "fp8",
+            "or_16_bits": self.quantize == "fp8" and not self.reproducible,
             "rounding": np.int32(_ROUNDINGS.index(self.rounding)),
             "block_queries": self.block_shape and np.int32(self.block_shape[0]),
             "block_keys": self.block_shape and np.int32(self.block_shape[1]),

@@ -22,7 +22,8 @@ def options_for(length):
     return {
         "causal, sinks": {"is_causal": True, "sinks": np.float32([1, 3])},
         "window": {"local_window_size": (3, 1), "query_offset": np.int32([0, 5, -4, 99, 1])},
-        "lengths": {
+        "lengths, sinks": {
+            "sinks": np.float32([-1, 2]),
             "query_seq_lengths": np.int32([0, 1, length, 9, 13]),
             "key_value_seq_lengths": np.int32([4, length, 0, 9, 1]),
         },

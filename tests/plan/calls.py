@@ -122,7 +122,7 @@ class Shapes:
             residuals = ("out", "lse", "d_out", *self._remainder)
             operands |= {name: result_type(name, operands) for name in residuals}
         if operation == "tangent":
-            given = ("out", "lse", "d_query", "d_key", "d_value")
+            given = ("lse", "d_query", "d_key", "d_value")
             operands |= {name: result_type(name, operands) for name in given}
         return operands
 

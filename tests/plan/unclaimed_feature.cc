@@ -24,7 +24,7 @@ void print_both(int queries, uint32_t features, Planner plan) {
 }  // namespace
 
 int main() {
-  print_both(100, 0, cpu::plan);
+  print_both(100, 0, [](const Problem& x) { return cpu::plan(x, ForwardBuffers{}); });
 
   rocm::DryStream amd_stream;
   const rocm::Context amd{{94, 304, 8}, &amd_stream, gpu::Workspace::unlimited()};

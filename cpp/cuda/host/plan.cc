@@ -95,7 +95,7 @@ Plan run_first(std::span<const Candidate<Buffers>> candidates, const Problem& pr
 }  // namespace
 
 Plan run(const Problem& problem, const ForwardBuffers& buffers, Context context) {
-  if (problem.quantises && !is_faster_in_16_bits(problem, context))
+  if (problem.quantises && !(problem.or_16_bits && is_faster_in_16_bits(problem, context)))
     return run_first<ForwardBuffers>(kFp8Forward, problem, buffers, context);
   Problem unquantised = problem;
   unquantised.quantises = false, unquantised.features &= ~kFloat8;

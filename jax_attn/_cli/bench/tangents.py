@@ -21,7 +21,7 @@ class Tangents(Race):
 
     @property
     def flops(self) -> float:
-        """Two products for the output, and five for its tangent."""
+        """Two products for the output, and the five that its tangent needs at least."""
         return 3.5 * self.plain.flops("forward")
 
     def entrants(self, peers: dict[str, Any]) -> dict[str, Callable[[], Entrant]]:

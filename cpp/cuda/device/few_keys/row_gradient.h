@@ -51,26 +51,32 @@ class RowGradient {
       deltas_[row] = ptx::fma(weights.at(row, column), value, deltas_[row]);
     });
     const float both_gains = problem_.dropout.gain * gain;
+    float shifts[warp::kThreadRows];
 #pragma unroll
     for (int row = 0; row < warp::kThreadRows; ++row) {
-      deltas_[row] = warp::quad_sum(deltas_[row]) * both_gains;
+      shifts[row] = deltas_[row] = warp::quad_sum(deltas_[row]) * both_gains;
       // The cotangent of an infinite log-sum-exp may well be NaN.
-      if (buffers_.d_lse && has_weight_[row]) deltas_[row] -= buffers_.d_lse[offset(row)] * gain;
+      if (buffers_.d_lse && has_weight_[row]) shifts[row] -= buffers_.d_lse[offset(row)] * gain;
     }
     d_weights.for_each([&](float& value, int row, int column) {
-      value = weights.at(row, column) * ptx::fma(value, both_gains, -deltas_[row]);
+      value = weights.at(row, column) * ptx::fma(value, both_gains, -shifts[row]);
     });
     if (Features::has_dropout(problem_)) warp::keep_only(weights, kept, 0.0f);
   }
 
-  // For the gradient of the sinks. They are zero unless `differentiate` has been called.
+  // For the gradient of the sinks, also where `differentiate` has not been called. In a row whose
+  // keys have no weight, a finite sink still has a log-sum-exp.
   JAX_ATTN_DEVICE void store_deltas() const {
     if (!buffers_.delta || warp::lane_in_quad() != 0) return;
+    const int batch = place_.sequence.batch;
+    const bool has_sink = problem_.sinks && fabsf(problem_.sink(batch, place_.head)) < kInfinity;
 #pragma unroll
     for (int row = 0; row < warp::kThreadRows; ++row) {
-      if (Interval{0, place_.sequence.queries.size()}.contains(place_.first_row +
-                                                               warp::fragment_row(row)))
-        ptx::store_global(buffers_.delta + offset(row), deltas_[row]);
+      if (!Interval{0, place_.sequence.queries.size()}.contains(place_.first_row +
+                                                                warp::fragment_row(row)))
+        continue;
+      const float d_lse = buffers_.d_lse && has_sink ? buffers_.d_lse[offset(row)] : 0.0f;
+      ptx::store_global(buffers_.delta + offset(row), deltas_[row] - d_lse * buffers_.gain(batch));
     }
   }
 

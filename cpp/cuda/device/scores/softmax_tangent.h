@@ -31,40 +31,34 @@ class SoftmaxTangent {
     });
   }
 
-  // From P and dQ K' + Q dK', in both of which what is hidden is zero, to P * (dS - reference).
-  JAX_ATTN_DEVICE void weigh(const Scores& weights, Scores& d_scores, Weights& terms) {
+  // From P and dQ K' + Q dK', in both of which what is hidden is zero, to the left sides of the
+  // products: P, and P * (dS - reference).
+  JAX_ATTN_DEVICE void weigh(const Scores& weights, Scores& d_scores, Weights& rounded,
+                             Weights& terms) {
     if (ptx::any_lane(lacks_reference(0) || lacks_reference(1))) find_references(weights, d_scores);
     const float scale = task_.scale;
     d_scores.for_each([&](float& value, int row, int column) {
       value = weights.at(row, column) * ptx::fma(value, scale, -references_[row]);
       sums_[row] += value;
     });
-    terms.round_from(d_scores);
-    terms.for_each_sum([&](float value, int row) {
-      constexpr bool kInTf32 = std::is_same_v<Element, float> && !Math::kSplit;
-      rounded_sums_[row] +=
-          kInTf32 ? ptx::float_from(ptx::round_to_tf32(ptx::bits_of(value))) : value;
-    });
+    round_and_sum(d_scores, terms, rounded_sums_);
+    round_and_sum(weights, rounded, rounded_weights_);
   }
 
-  // Takes the sum of both products, and writes both results.
+  // Takes P V and the sum of the other two products, and writes both results.
   template <class Out>
-  JAX_ATTN_DEVICE void finish(Out& d_out) const {
+  JAX_ATTN_DEVICE void finish(const Out& out, Out& d_out) const {
     const Sequence& sequence = task_.sequence;
-    const auto out = input_rows<Element>(buffers_.out, problem_.out_layout(), sequence,
-                                         Side::kQueries, task_.head)
-                         .from(first_query_, Out::first_column());
 #pragma unroll
     for (int row = 0; row < kThreadRows; ++row) {
       const TangentRow own{
           references_[row], quad_sum(sums_[row]), quad_sum(rounded_sums_[row]),
+          quad_sum(rounded_weights_[row]),
           TangentRow::sink_weight_of(problem_, sequence.batch, task_.head, lse(row))};
+      const float share = own.share_of_output();
 #pragma unroll
-      for (int column = 0; column < Out::kThreadColumns; column += 2) {
-        const auto pair = load_run<2>(out, fragment_row(row), Out::column_offset(column));
-        d_out.at(row, column) -= own.share_of_output() * pair[0];
-        d_out.at(row, column + 1) -= own.share_of_output() * pair[1];
-      }
+      for (int column = 0; column < Out::kThreadColumns; ++column)
+        d_out.at(row, column) -= share * out.at(row, column);
       if (lane_in_quad() == 0 && Interval{0, sequence.queries.size()}.contains(query(row)))
         ptx::store_global(buffers_.d_lse + offset(row), own.d_lse());
     }
@@ -83,6 +77,15 @@ class SoftmaxTangent {
   JAX_ATTN_DEVICE float lse(int row) const {
     const bool is_live = task_.sequence.visibility.live_rows().contains(query(row));
     return is_live ? ptx::load_global(buffers_.lse + offset(row)) : -kInfinity;
+  }
+
+  JAX_ATTN_DEVICE static void round_and_sum(const Scores& source, Weights& rounded,
+                                            float (&sums)[kThreadRows]) {
+    constexpr bool kInTf32 = std::is_same_v<Element, float> && !Math::kSplit;
+    rounded.round_from(source);
+    rounded.for_each_sum([&](float value, int row) {
+      sums[row] += kInTf32 ? ptx::float_from(ptx::round_to_tf32(ptx::bits_of(value))) : value;
+    });
   }
 
   JAX_ATTN_DEVICE bool lacks_reference(int row) const {
@@ -112,6 +115,7 @@ class SoftmaxTangent {
   float references_[kThreadRows] = {};
   float sums_[kThreadRows] = {};  // of this thread's columns, until `finish`
   float rounded_sums_[kThreadRows] = {};
+  float rounded_weights_[kThreadRows] = {};
   bool has_reference_[kThreadRows] = {};
 };
 

@@ -67,12 +67,12 @@ class TangentBlock {
         task_(shared.task),
         rows_(params.problem, task_),
         softmax_(params.problem, params.buffers, task_, rows_.first(0)) {
-    clear(d_out_);
+    clear(out_), clear(d_out_);
   }
 
   JAX_ATTN_DEVICE void run() {
     if (task_.steps > 0) main_loop();
-    softmax_.finish(d_out_[0]);
+    softmax_.finish(out_[0], d_out_[0]);
   }
 
  private:
@@ -97,7 +97,7 @@ class TangentBlock {
         values(
             source<Streamed>(buffers.value, buffers.d_value, problem.value_layout(), Side::kKeys));
 
-    warp::EarlierRuns<Out::kSize> earlier;
+    warp::EarlierRuns<2 * Out::kSize> earlier;
     auto end = warp::RunEnd<Element, Tiles::kStreamed>::before(task_.steps);
     for_each_step<Tiles>(
         work, task_, task_.head,
@@ -111,6 +111,7 @@ class TangentBlock {
           if (end.after_step()) [[unlikely]] {
             earlier.prepare(end);
             earlier.collect(end, 0, d_out_[0]);
+            earlier.collect(end, Out::kSize, out_[0]);
           }
         });
   }
@@ -130,8 +131,8 @@ class TangentBlock {
                           d_scores[0]);
     }
     typename Softmax::Weights weights[1], terms[1];
-    softmax_.weigh(scores[0], d_scores[0], terms[0]);
-    weights[0].round_from(scores[0]);
+    softmax_.weigh(scores[0], d_scores[0], weights[0], terms[0]);
+    add_weighted_rows<Math>(out_, weights, value.primal);
     add_weighted_rows<Math>(d_out_, terms, value.primal);
     add_weighted_rows<Math>(d_out_, weights, value.tangent);
   }
@@ -141,6 +142,7 @@ class TangentBlock {
   const gpu::Task& task_;
   const WarpRows<Tiles> rows_;
   Softmax softmax_;
+  Out out_[1];
   Out d_out_[1];
 };
 

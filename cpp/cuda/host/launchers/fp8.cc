@@ -107,11 +107,11 @@ struct Sm120Loop {
 
 // Quantising a key costs what FP8 saves on some thousand of its scores, and a tile of queries takes
 // longer to begin and to end. The batch has no say, so that it does not change a sequence's
-// precision. A reproducible call, or one that names its family, gets FP8 at any length.
+// precision. A call that names its family gets FP8 at any length.
 bool is_faster_in_16_bits(const Problem& problem, const Context& context) {
   const int least_queries = problem.widest_head() <= 64 ? 4096 : 3072, least_keys = 1536;
   if (context.chosen_family != kNoneChosen || !runs(kSm90, context.device, kNoneChosen) ||
-      !kSm90Fp8Support.takes(problem) || problem.reproducible) {
+      !kSm90Fp8Support.takes(problem)) {
     return false;
   }
   const Visibility band = problem.static_visibility();

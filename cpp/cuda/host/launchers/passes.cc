@@ -37,9 +37,7 @@ constexpr int kLastSectionWaves = 2;
 
 // What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
 // both read, and the streams that pass through once need room too.
-int64_t section_bytes(const Device& device) {
-  return device.l2_bytes / (getenv("SECTION") ? atoi(getenv("SECTION")) : 4);
-}
+int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
 
 // A smaller one stays in L2 anyway, where blocks that read the same of it at once would queue.
 bool shares_large_bias(const Problem& problem, const Device& device) {

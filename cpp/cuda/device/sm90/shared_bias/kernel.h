@@ -109,13 +109,12 @@ class SharedBiasConsumer {
     shared_.bias_pipeline.release(bias);
     if (needs_mask) warp::hide_gradient(visible_in(tile), scores, d_scores);
 
-    RoundedScores weights, rounded;
-    weights.round_from(scores), rounded.round_from(d_scores);
+    weights_.round_from(scores), d_scores_.round_from(d_scores);
     if (kHalf == 0 && step_ > 0) shared_.exchange.await(step_ - 1);
-    store_transposed(rounded, shared_.d_scores[Exchange::buffer(step_)][consumer_], 0, kFirstRow);
-    start_product<Into::kAccumulate, Tiles::kStreamed>(d_value_[kHalf], weights,
+    store_transposed(d_scores_, shared_.d_scores[Exchange::buffer(step_)][consumer_], 0, kFirstRow);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_value_[kHalf], weights_,
                                                        queries().for_weights.columns());
-    start_product<Into::kAccumulate, Tiles::kStreamed>(d_key_[kHalf], rounded,
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_key_[kHalf], d_scores_,
                                                        queries().for_scores.columns());
   }
 
@@ -267,6 +266,8 @@ class SharedBiasConsumer {
   Storage& shared_;
   const int consumer_;
   uint32_t step_ = 0;
+  RoundedScores weights_;  // of the last half, whose products may still be running
+  RoundedScores d_scores_;
   Gradient d_key_[kHalves];
   Gradient d_value_[kHalves];
 };

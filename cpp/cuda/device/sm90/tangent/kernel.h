@@ -1,6 +1,6 @@
 // The Hopper kernel for core/tangent.h. Each consumer holds 64 queries with their tangents.
 //
-// There are five products for each exponential, so the tensor cores set the pace. The consumers
+// There are six products for each exponential, so the tensor cores set the pace. The consumers
 // keep them busy without taking turns, and each one's own products run beside parts of its
 // arithmetic.
 #pragma once
@@ -119,11 +119,10 @@ class TangentConsumer {
     for (uint32_t item = 0; shared_.queue.has(item); ++item) {
       const gpu::Task& task = shared_.queue[item];
       Softmax softmax(params_.problem, params_.buffers, task, first_query(task));
-      Out d_out;
-      d_out.clear();
+      out_.clear(), d_out_.clear();
       if (const int steps = ptx::uniform(task.steps); steps > 0)
-        main_loop(task, RunEnd::before(steps), softmax, d_out);
-      softmax.finish(d_out);
+        main_loop(task, RunEnd::before(steps), softmax);
+      softmax.finish(out_, d_out_);
       shared_.queue.pop(item);
     }
   }
@@ -134,25 +133,26 @@ class TangentConsumer {
     return task.first_row + first_row_ + warp_first_row();
   }
 
-  JAX_ATTN_DEVICE void main_loop(const gpu::Task& task, RunEnd end, Softmax& softmax, Out& d_out) {
+  JAX_ATTN_DEVICE void main_loop(const gpu::Task& task, RunEnd end, Softmax& softmax) {
     const Interval unmasked = warp::unmasked_keys(
         task.sequence.visibility, Interval::of_size(first_query(task), warp::kRows));
-    warp::EarlierRuns<Out::kSize> earlier;
+    warp::EarlierRuns<2 * Out::kSize> earlier;
     step_ = ptx::uniform(step_);
     shared_.query_pipeline.wait(item_);
 #pragma unroll 1
     do {
-      accumulate(task, unmasked, /*is_last=*/end.left == 1, softmax, d_out);
+      accumulate(task, unmasked, /*is_last=*/end.left == 1, softmax);
       if (end.after_step()) [[unlikely]] {
         earlier.prepare(end);
-        earlier.collect(end, 0, d_out);
+        earlier.collect(end, 0, d_out_);
+        earlier.collect(end, Out::kSize, out_);
       }
     } while (end.left > 0);
     ++item_;
   }
 
   JAX_ATTN_DEVICE void accumulate(const gpu::Task& task, Interval unmasked, bool is_last,
-                                  Softmax& softmax, Out& d_out) {
+                                  Softmax& softmax) {
     constexpr int kDepth = Tiles::kHeadSize;
     const int stage = shared_.key_pipeline.stage(step_);
     const auto &key = shared_.key[stage], &value = shared_.value[stage];
@@ -186,12 +186,12 @@ class TangentConsumer {
       warp::keep_only(scores, visible, 0.0f), warp::keep_only(d_scores, visible, 0.0f);
 
     typename Softmax::Weights weights, terms;
-    softmax.weigh(scores, d_scores, terms);
-    weights.round_from(scores);
+    softmax.weigh(scores, d_scores, weights, terms);
     shared_.value_pipeline.wait(step_);
-    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out, terms, value.primal.columns());
-    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out, weights, value.tangent.columns());
-    finish_products<0>(d_out);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out_, terms, value.primal.columns());
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out_, weights, value.tangent.columns());
+    start_product<Into::kAccumulate, Tiles::kStreamed>(out_, weights, value.primal.columns());
+    finish_products<0>(out_, d_out_);
     shared_.value_pipeline.release(step_++);
   }
 
@@ -200,6 +200,8 @@ class TangentConsumer {
   const int first_row_;  // of this warpgroup, within the tile
   uint32_t item_ = 0;
   uint32_t step_ = 0;
+  Out out_;
+  Out d_out_;
 };
 
 template <class Element, class Tiles>
