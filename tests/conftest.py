@@ -30,10 +30,10 @@ pytest.register_assert_rewrite("tests.cases")
 SHARES = {
     "simulated-sm80": (1 / 32, 1 / 16),
     "simulated-sm90": (1 / 16, 1 / 8),
-    "simulated-sm100": (1 / 16, 1 / 4),
+    "simulated-sm100": (1 / 16, 1 / 6),
     "simulated-sm103": (1 / 32, 1 / 16),
     "simulated-sm120": (1 / 8, 1),
-    "simulated-gfx942": (1 / 32, 1 / 4),
+    "simulated-gfx942": (1 / 32, 1 / 6),
     "simulated-gfx950": (1 / 32, 1 / 8),
 }
 BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
