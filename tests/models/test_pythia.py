@@ -26,8 +26,10 @@ def model():
         pytest.skip(f"cannot download the model: {error}")
 
 
-@pytest.fixture(params=["native", "simulated-sm90"])
-def _backend(request):
+@pytest.fixture(params=["native", "simulated-sm90", "simulated-sm90-long"])
+def _backend(request, monkeypatch):
+    if request.param.endswith("long"):  # so few keys have a kernel of their own otherwise
+        monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")
     if request.param == "native":
         yield
     else:
