@@ -145,10 +145,7 @@ class Case:
             or not self.options.get("logits_soft_cap")
         ):
             return None
-        terms = {_backends.CudaBackend: 16, _backends.RocmBackend: 8}
-        return next(
-            (n for kind, n in terms.items() if isinstance(_backends.BACKENDS["cpu"], kind)), None
-        )
+        return getattr(_backends.BACKENDS["cpu"], "fused_terms", None)
 
     @property
     def _traced(self):

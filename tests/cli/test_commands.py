@@ -167,6 +167,7 @@ def test_bench_writes_a_table_json_and_a_plot(run_bench, capsys, tmp_path):
 def test_simulated_bench_races_precisions(run_bench, capsys, monkeypatch):
     for race in (Fp8Attention("fp8", Workload("", 1, 128, 1, 1, 64)), Swiglu("swiglu", 8, 64, 64)):
         monkeypatch.setitem(bench._WORKLOADS, race.name, race)
+    monkeypatch.setenv("JAX_ATTN_KERNELS", "sm90")  # or so short a call would run in 16 bits
     with simulated_gpu():
         status, results = run_bench("fp8", "swiglu")
     assert status == 0

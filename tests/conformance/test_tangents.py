@@ -10,6 +10,12 @@ from tests.cases import MODEL_TRAITS, Case, assert_close, normal
 from tests.conformance import test_hidden_nan as hidden
 
 
+@pytest.fixture(autouse=True)
+def _only_with_own_kernels(request):
+    if any(name in request.node.name for name in ("simulated-gfx", "simulated-sm10")):
+        pytest.skip("AMD GPUs have no kernel for tangents, and Blackwell takes the portable one")
+
+
 @pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (40, 96)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "highest"])
 def test_every_kernel(backend, sizes, dtype):

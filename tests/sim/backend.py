@@ -58,6 +58,7 @@ def library():
 
 class _SimulatedCuda(_backends.CudaBackend):
     target_prefix = "simulated"
+    fused_terms = 16  # see Case.fused_terms
 
     def __init__(self, compute_capability, multiprocessors):
         self._gpu = compute_capability, multiprocessors

@@ -65,6 +65,8 @@ class _InterpretedRocm(_backends.RocmBackend):
 
     def __init__(self, architecture):
         self._architecture = architecture
+        # See Case.fused_terms. Those of gfx942 are no neighbouring channels.
+        self.fused_terms = 8 if architecture == "gfx950" else None
 
     def caveat(self, call):
         return None
