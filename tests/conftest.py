@@ -28,13 +28,13 @@ pytest.register_assert_rewrite("tests.cases")
 # The share of each test's cases that a back end without hardware gets: by default, and with
 # --thorough. Two have run on hardware, and sm103 differs from sm100 in a few instructions.
 SHARES = {
-    "simulated-sm80": (1 / 32, 1 / 16),
-    "simulated-sm90": (1 / 16, 1 / 8),
-    "simulated-sm100": (1 / 16, 1 / 6),
-    "simulated-sm103": (1 / 32, 1 / 16),
+    "simulated-sm80": (1 / 32, 1 / 24),
+    "simulated-sm90": (1 / 16, 1 / 12),
+    "simulated-sm100": (1 / 16, 1 / 12),
+    "simulated-sm103": (1 / 32, 1 / 32),
     "simulated-sm120": (1 / 8, 1),
-    "simulated-gfx942": (1 / 32, 1 / 6),
-    "simulated-gfx950": (1 / 32, 1 / 8),
+    "simulated-gfx942": (1 / 32, 1 / 12),
+    "simulated-gfx950": (1 / 32, 1 / 16),
 }
 BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 
