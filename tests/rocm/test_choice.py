@@ -120,4 +120,5 @@ def test_simulated_refused_call_is_right_in_plain_jax():
 
 
 def test_targets_of_attention_are_those_of_the_other_platforms():
-    assert built_module().targets.keys() == native.cpu.targets.keys() - {"jax_attn_append_v1"}
+    in_plain_jax = {"jax_attn_append_v1", "jax_attn_tangent_v1"}
+    assert built_module().targets.keys() == native.cpu.targets.keys() - in_plain_jax
