@@ -32,7 +32,7 @@ struct AppendCall {
   JAX_ATTN_INLINE int row_count() const { return entries * tokens * heads; }
 
   JAX_ATTN_INLINE int row_bytes() const {
-    return quantisation.row_bytes(head_size, element_type == ElementType::kFloat32 ? 4 : 2);
+    return quantisation.row_bytes(head_size, bytes_of(element_type));
   }
 
   struct Target {

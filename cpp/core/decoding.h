@@ -83,8 +83,7 @@ struct GroupRow {
 
   JAX_ATTN_DEVICE uint32_t visible(const Problem& problem, const Job& job, int first_key) const {
     const Interval seen = job.sequence.visibility.seen_by(query).relative_to(first_key);
-    uint32_t bits = low_bits(clamp(seen.end, 0, int{kKeyTile})) &
-                    ~low_bits(clamp(seen.begin, 0, int{kKeyTile}));
+    uint32_t bits = bits_in<kKeyTile>(seen);
     ScoreHook<Patterned>::visible(Keys{problem, job.sequence, query, head, first_key}, bits);
     return bits;
   }

@@ -1,6 +1,7 @@
 // The element types of queries, keys and values.
 #pragma once
 
+#include "core/portability.h"
 #include "core/type_list.h"
 
 #include <cstdint>
@@ -9,6 +10,8 @@
 namespace jax_attn {
 
 enum class ElementType { kFloat32, kBFloat16, kFloat16 };
+
+JAX_ATTN_INLINE int bytes_of(ElementType type) { return type == ElementType::kFloat32 ? 4 : 2; }
 
 // Of float32 to bfloat16. Exported programs store these numbers.
 enum class Rounding : int32_t { kNearestEven = 0, kNearestAway = 1, kTowardZero = 2 };
@@ -55,8 +58,8 @@ __attribute__((always_inline)) inline auto with_element(ElementType type, Visit 
 
 // The same, for a type that is known not to be float32.
 template <class Visit>
-void with_narrow_element(ElementType type, Visit visit) {
-  type == ElementType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
+auto with_narrow_element(ElementType type, Visit visit) {
+  return type == ElementType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
 }  // namespace jax_attn

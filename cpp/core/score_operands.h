@@ -6,6 +6,7 @@
 #include "core/divisor.h"
 #include "core/element.h"
 #include "core/portability.h"
+#include "core/visibility.h"
 
 namespace jax_attn {
 
@@ -113,6 +114,16 @@ struct BlockSummary {
 // The low `count` bits, for a count from 0 to 32.
 JAX_ATTN_INLINE constexpr uint32_t low_bits(int count) {
   return static_cast<uint32_t>((uint64_t{1} << count) - 1);
+}
+
+// A bit for each of these positions that lies among the first `kSize`.
+template <int kSize>
+JAX_ATTN_INLINE uint32_t bits_in(Interval positions) {
+  const auto below = [](int count) {
+    const int own = clamp(count, 0, kSize);
+    return kSize < kWordBits ? (1u << own) - 1 : low_bits(own);
+  };
+  return below(positions.end) & ~below(positions.begin);
 }
 
 // Every query of every head, and every key, comes with a random odd word. A weight stays if the

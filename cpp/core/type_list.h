@@ -1,6 +1,8 @@
 // Lists of types, such as the variants of a kernel.
 #pragma once
 
+#include <type_traits>
+
 namespace jax_attn {
 
 template <class... Types>
@@ -9,6 +11,11 @@ struct TypeList {};
 template <class... First, class... Second>
 constexpr TypeList<First..., Second...> operator+(TypeList<First...>, TypeList<Second...>) {
   return {};
+}
+
+template <class Type, class... Types>
+constexpr bool contains(TypeList<Types...>) {
+  return (std::is_same_v<Type, Types> || ...);
 }
 
 // Calls `visit` with a value of each.

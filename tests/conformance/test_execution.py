@@ -11,7 +11,7 @@ import pytest
 from jax.tree_util import Partial
 
 import jax_attn
-from tests.cases import Case, assert_close, assert_right
+from tests.cases import Case, assert_close, assert_right, normal
 from tests.pages import PagedCase
 
 fused = functools.partial(jax_attn.dot_product_attention, implementation="fused", is_causal=True)
@@ -70,6 +70,31 @@ def test_threads_serve_different_mixes(backend):
         order = cases * (16 if backend.is_gpu else 1)
         for paged, results in zip(order, pool.map(PagedCase.run_ragged, order), strict=True):
             assert_right(paged.case, results)
+
+
+@pytest.mark.parametrize("kind", ["few keys", "whole heads", "shared bias", "tangent"])
+def test_threads_run_short_sequences(backend, kind):
+    """Each call has sums of its own, though its blocks' numbers are those of the others."""
+    batch, queries, keys, options = {
+        "few keys": (1, 1200, 77, {}),
+        "whole heads": (66 if backend.is_gpu else 3, 70, 136, {}),
+        "shared bias": (6, 70, 136, {"bias": normal(8, (2, 70, 136), "bfloat16")}),
+        "tangent": (2, 70, 136, {}),
+    }[kind]
+    cases = [Case.draw(batch, queries, keys, 2, 2, seed=seed, **options) for seed in range(2)]
+
+    @jax.jit
+    def run(arguments):
+        if kind == "tangent":
+            return jax.jvp(fused, arguments[0], arguments[0])
+        return cases[0].step(*arguments, implementation="fused")
+
+    calls = [jax.device_put(case.arguments) for case in cases]
+    expected = [jax.device_get(run(call)) for call in calls]
+    order = [0, 1] * (32 if backend.is_gpu else 1)
+    with ThreadPoolExecutor(8) as pool:
+        for index, results in zip(order, pool.map(lambda i: run(calls[i]), order), strict=True):
+            assert_close(results, expected[index])
 
 
 def test_threads_race_to_launch_a_function_first(backend):

@@ -69,7 +69,7 @@ def test_many_queries_on_few_keys(backend, keys, key_heads, reproducible):
     ],
     ids=["dense", "causal", "queries that see nothing", "lengths"],
 )
-@pytest.mark.parametrize("head_size", [64, 72, 128])
+@pytest.mark.parametrize("head_size", [64, 72, 88, 128])
 def test_whole_heads(backend, head_size, options):
     """Six key heads fill the simulated GPU twice, and a real one needs many more."""
     copies = 22 if backend.is_gpu else 1

@@ -24,7 +24,7 @@ from tests.sim import backend as simulator
 
 # Compute capability, multiprocessors, and the family that is chosen by hand.
 GPUS = [(90, 4, 0), (86, 3, 0), (80, 3, 0), (100, 3, 100), (120, 3, 120)]
-HEADS = [(32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+HEADS = [(32, 32), (64, 64), (72, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
 DTYPES = [("bfloat16",), ("float16",), ("float32",), ("float32", "highest")]
 FEATURES = ["", "segments", "mask", "bias", "bias mask", "cap", "dropout", "bias cap dropout"]
 FEATURES += ["reproducible", "reproducible cap"]

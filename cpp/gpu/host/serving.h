@@ -24,10 +24,10 @@ inline int partial_rows(const Problem& problem, ServingShape shape) {
 // keys are not split.
 inline Params take_params(const Problem& problem, const ForwardBuffers& buffers, ServingShape shape,
                           std::optional<int> run_keys, gpu::Workspace& workspace) {
-  const int element_bytes = problem.element_type == ElementType::kFloat32 ? 4 : 2;
   const auto array = [&](const void* data, const Quantisation& quantisation, int channels) {
     return CacheArray{static_cast<const uint8_t*>(data),
-                      quantisation.row_bytes(channels, element_bytes), quantisation};
+                      quantisation.row_bytes(channels, bytes_of(problem.element_type)),
+                      quantisation};
   };
   const int requests =
       gpu::checked_work_count(int64_t{problem.batch} * Request::per_entry(problem));

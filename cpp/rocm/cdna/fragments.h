@@ -43,15 +43,6 @@ struct Runs {
     return quarter * kSize + fragment * kLaneElements;
   }
 
-  // A bit for each of these positions, which count from a run's first, that the run has.
-  JAX_ATTN_DEVICE static uint32_t bits_in(Interval positions) {
-    const auto below = [](int count) {
-      const int own = clamp(count, 0, int{kSize});
-      return kSize < kWordBits ? (1u << own) - 1 : low_bits(own);
-    };
-    return below(positions.end) & ~below(positions.begin);
-  }
-
   // The position that a lane gives to the product that makes those scores.
   JAX_ATTN_DEVICE static int operand_row(Lane lane, int fragment) {
     return first(lane.row / kLaneElements, fragment) + lane.row % kLaneElements;

@@ -69,7 +69,7 @@ class HeldRows {
     Visible bits;
 #pragma unroll
     for (int i = 0; i < kTiles.fragments; ++i) {
-      bits[i] = Run::bits_in(band().seen_by(position(lane, i)).relative_to(first));
+      bits[i] = bits_in<Run::kSize>(band().seen_by(position(lane, i)).relative_to(first));
     }
     if (step.partial) ScoreHook<Features>::visible(Scores{problem, *this, head, lane, first}, bits);
     return bits;

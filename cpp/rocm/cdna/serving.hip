@@ -196,7 +196,7 @@ class ServingWave {
     Hook::score(ScoreRun<Side::kQueries>{problem, sequence, row.head, query, first, keys}, scores,
                 magnitude_);
     if (!needs_mask) return;
-    uint32_t visible = Run::bits_in(request.band.seen_by(query).relative_to(first));
+    uint32_t visible = bits_in<Run::kSize>(request.band.seen_by(query).relative_to(first));
     if (keys.end > request.first_drafted)
       Hook::visible(Drafts{problem, request, query, first}, visible);
 #pragma unroll

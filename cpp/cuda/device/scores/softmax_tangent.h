@@ -31,10 +31,13 @@ class SoftmaxTangent {
     });
   }
 
-  // From P and dQ K' + Q dK', in both of which what is hidden is zero, to the left sides of the
-  // products: P, and P * (dS - reference).
-  JAX_ATTN_DEVICE void weigh(const Scores& weights, Scores& d_scores, Weights& rounded,
-                             Weights& terms) {
+  // These two give the left sides of the products. What is hidden must be zero in their inputs.
+  JAX_ATTN_DEVICE void round(const Scores& weights, Weights& rounded) {
+    round_and_sum(weights, rounded, rounded_weights_);
+  }
+
+  // From P and dQ K' + Q dK' to P * (dS - reference).
+  JAX_ATTN_DEVICE void weigh(const Scores& weights, Scores& d_scores, Weights& terms) {
     if (ptx::any_lane(lacks_reference(0) || lacks_reference(1))) find_references(weights, d_scores);
     const float scale = task_.scale;
     d_scores.for_each([&](float& value, int row, int column) {
@@ -42,7 +45,6 @@ class SoftmaxTangent {
       sums_[row] += value;
     });
     round_and_sum(d_scores, terms, rounded_sums_);
-    round_and_sum(weights, rounded, rounded_weights_);
   }
 
   // Takes P V and the sum of the other two products, and writes both results.

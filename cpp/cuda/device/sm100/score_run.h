@@ -35,8 +35,7 @@ struct ScoreRun {
   template <class Features>
   JAX_ATTN_DEVICE uint32_t visible(bool is_partial) const {
     const Interval seen = sequence.with_rows(kHeld).seen_by(held).relative_to(first);
-    uint32_t bits =
-        low_bits(clamp(seen.end, 0, int{kRun})) & ~low_bits(clamp(seen.begin, 0, int{kRun}));
+    uint32_t bits = bits_in<kRun>(seen);
     if (Features::may_have(kPattern | kMaskFunction) && is_partial)
       ScoreHook<Features>::visible(*this, bits);
     return bits;

@@ -131,7 +131,8 @@ class TangentBlock {
                           d_scores[0]);
     }
     typename Softmax::Weights weights[1], terms[1];
-    softmax_.weigh(scores[0], d_scores[0], weights[0], terms[0]);
+    softmax_.weigh(scores[0], d_scores[0], terms[0]);
+    softmax_.round(scores[0], weights[0]);
     add_weighted_rows<Math>(out_, weights, value.primal);
     add_weighted_rows<Math>(d_out_, terms, value.primal);
     add_weighted_rows<Math>(d_out_, weights, value.tangent);

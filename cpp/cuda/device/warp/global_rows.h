@@ -114,26 +114,30 @@ JAX_ATTN_DEVICE void store_chunk(const GlobalRows<Element>& target,
   }
 }
 
-// Neighbouring lanes swap a pair, so that each writes four elements and a quad a whole sector.
+// Each lane of a quad has a pair of every chunk of its two rows. They take four chunks at a time
+// and deal them out whole, as short sequences are bound by how many stores their results take.
 template <class Element, int kColumns>
 JAX_ATTN_DEVICE void store(const GlobalRows<Element>& target, const Accumulator<kColumns>& tile) {
-  constexpr int kQuadColumns = 16;
-  const bool is_odd = lane_in_quad() % 2;
-  const int own_column = lane_in_quad() / 2 * 4 + is_odd * 8;
+  constexpr int kChunk = kChunkElements<Element>, kRowChunks = kColumns / kChunk;
+  const int lane = lane_in_quad();
+  GlobalRows<Element> own = target.from(fragment_row(0), lane * kChunk);
+  ptx::pin(own.corner);
 #pragma unroll
-  for (int row = 0; row < kThreadRows; ++row) {
-    Element* own = target.at(fragment_row(row), own_column);
-    ptx::pin(own);
+  for (int first = 0; first < kThreadRows * kRowChunks; first += kQuadLanes) {
+    uint32_t words[kQuadLanes];
 #pragma unroll
-    for (int first = 0; first < kColumns; first += kQuadColumns) {
-      const int column = first / kQuadLanes;
-      const uint32_t low = ptx::pack<Element>(tile.at(row, column), tile.at(row, column + 1));
-      const uint32_t high = ptx::pack<Element>(tile.at(row, column + 2), tile.at(row, column + 3));
-      const uint32_t received = ptx::shuffle_xor(is_odd ? low : high, 1);
-      if (target.has(fragment_row(row), first + own_column)) {
-        ptx::store_global(reinterpret_cast<uint2*>(own + first),
-                          uint2{is_odd ? received : low, is_odd ? high : received});
-      }
+    for (int i = 0; i < kQuadLanes; ++i) {
+      const int row = (first + i) / kRowChunks, column = (first + i) % kRowChunks * 2;
+      words[i] = ptx::pack<Element>(tile.at(row, column), tile.at(row, column + 1));
+    }
+    quad_transpose(words);
+    const bool straddles = first < kRowChunks && first + kQuadLanes > kRowChunks;
+    const bool is_lower = (straddles ? first + lane : first) >= kRowChunks;
+    const int row = is_lower * kRows / kThreadRows,
+              column = (first - is_lower * kRowChunks) * kChunk;
+    if (own.has(row, column)) {
+      ptx::store_global(reinterpret_cast<uint4*>(own.at(row, column)),
+                        uint4{words[0], words[1], words[2], words[3]});
     }
   }
 }

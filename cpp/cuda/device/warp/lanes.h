@@ -24,4 +24,19 @@ JAX_ATTN_DEVICE float quad_maximum(float value) {
   return ptx::max(value, ptx::shuffle_xor(value, 2));
 }
 
+// Lane i gets word i of each of the quad's lanes. Each round swaps half of the words.
+JAX_ATTN_DEVICE void quad_transpose(uint32_t (&words)[kQuadLanes]) {
+#pragma unroll
+  for (int bit = 1; bit < kQuadLanes; bit *= 2) {
+    const bool is_upper = lane_in_quad() & bit;
+#pragma unroll
+    for (int i = 0; i < kQuadLanes; ++i) {
+      if (i & bit) continue;
+      const uint32_t low = words[i], high = words[i + bit];
+      const uint32_t received = ptx::shuffle_xor(is_upper ? low : high, bit);
+      words[i] = is_upper ? received : low, words[i + bit] = is_upper ? high : received;
+    }
+  }
+}
+
 }  // namespace jax_attn::warp

@@ -125,18 +125,16 @@ bool few_keys_forward(const Problem& problem, const ForwardBuffers& buffers, Con
 // A part of a row's keys needs the statistics of the whole row.
 bool few_keys_backward(const Problem& problem, const BackwardBuffers& buffers, Context context) {
   if (!is_offered(context) || problem.is_part) return false;
-  bool is_launched = false;
-  with_first(
+  return try_variant(
       BackwardVariants{},
       [&]<class Tiles>(Tiles) {
         return fits<Tiles>(problem) && Tiles::kBackwardBytes <= context.device.block_shared_bytes;
       },
       [&]<class Tiles>(Tiles) {
-        with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-          is_launched = launch_backward<Element, Tiles>(problem, buffers, context);
+        return with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+          return launch_backward<Element, Tiles>(problem, buffers, context);
         });
       });
-  return is_launched;
 }
 
 // Up to half of its keys, the portable kernels have smaller tiles.
@@ -149,9 +147,8 @@ bool sm90_few_keys_backward(const Problem& problem, const BackwardBuffers& buffe
   }
   const BackwardLoop loop{kTile, TileSlots{problem, Side::kQueries, kTile}.count(),
                           context.device.multiprocessors, false};
-  bool is_launched = false;
-  with_narrow_element(problem.element_type, [&]<class Element>(Element) {
-    is_launched = run_backward<Element>(
+  return with_narrow_element(problem.element_type, [&]<class Element>(Element) {
+    return run_backward<Element>(
         problem, buffers, context, loop, [&](int blocks, const BackwardParams& call) {
           const sm90::FewKeysParams params{
               side_maps(problem, buffers, Side::kKeys, kTile, context),
@@ -163,7 +160,6 @@ bool sm90_few_keys_backward(const Problem& problem, const BackwardBuffers& buffe
               });
         });
   });
-  return is_launched;
 }
 
 }  // namespace jax_attn::cuda

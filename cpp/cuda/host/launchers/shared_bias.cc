@@ -69,15 +69,14 @@ void launch(const Problem& problem, const BackwardBuffers& buffers, Context cont
 bool sm90_shared_bias_backward(const Problem& problem, const BackwardBuffers& buffers,
                                Context context) {
   if (!suits(problem, buffers.d_bias)) return false;
-  bool is_launched = false;
-  with_variant(
+  return try_variant(
       SharedBiasVariants{}, [&]<class Tiles>(Tiles) { return holds<Tiles>(problem); },
       [&]<class Tiles>(Tiles) {
         const auto launch_on = [&](Context own) { launch<Tiles>(problem, buffers, own); };
-        is_launched = context.has_room_for(launch_on);
-        if (is_launched) launch_on(context);
+        if (!context.has_room_for(launch_on)) return false;
+        launch_on(context);
+        return true;
       });
-  return is_launched;
 }
 
 }  // namespace jax_attn::cuda

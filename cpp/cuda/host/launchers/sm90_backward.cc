@@ -98,13 +98,16 @@ class BackwardLauncher {
 
   // One kernel for all three gradients, which adds to dQ atomically.
   void run_one_pass() const {
-    if constexpr (Tiles::kTakesWholeHeads) return launch_whole_heads(context_);
-    const int group = problem_.group_size();
-    const int best = choose_heads_per_item(problem_, Tiles::shape(), context_.device);
-    const bool splits = has_room_ || context_.has_room_for(
-                                         [&](Context trial) { launch_all_gradients(best, trial); });
-    launch_all_gradients(splits ? best : group, context_);
-    sum_further_gradients(problem_, buffers_, statistics_, context_);
+    if constexpr (Tiles::kTakesWholeHeads) {
+      launch_whole_heads(context_);
+    } else {
+      const int best = choose_heads_per_item(problem_, Tiles::shape(), context_.device);
+      const bool splits = has_room_ || context_.has_room_for([&](Context trial) {
+        launch_all_gradients(best, trial);
+      });
+      launch_all_gradients(splits ? best : problem_.group_size(), context_);
+      sum_further_gradients(problem_, buffers_, statistics_, context_);
+    }
   }
 
   // One kernel for dK and dV, and one for dQ. The second computes the scores and dP again, which

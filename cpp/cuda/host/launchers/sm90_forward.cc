@@ -13,6 +13,9 @@ namespace {
 
 using namespace sm90;
 
+// With fewer, neither pairs of blocks nor a split of the last wave gain much.
+constexpr int kLongKeys = 1024;
+
 // TMA cannot repeat a row of the bias.
 template <class Tiles>
 bool fits(const Problem& problem) {
@@ -35,9 +38,10 @@ bool suits_three_consumers(const Problem& problem, const Device& device) {
          rows_in_series(problem, 2 * kWarpgroupRows, device) * kThirdConsumerGain;
 }
 
+template <class Tiles>
 bool suits_narrow_tiles(const Problem& problem) {
-  return ceil_div(problem.keys, Forward64Narrow::kStreamed) ==
-         ceil_div(problem.keys, Forward64Short::kStreamed);
+  return ceil_div(problem.keys, Narrow<Tiles>::kStreamed) ==
+         ceil_div(problem.keys, Tiles::kStreamed);
 }
 
 bool has_keys_for_every_query(const Problem& problem) {
@@ -62,12 +66,12 @@ double scores_computed(const Problem& problem, int tile) {
 // For blocks that hold `tile` queries each. It is false where no pairing pays.
 Pairing choose_pairing(const Problem& problem, int tile, int multiprocessors) {
   // Shorter work does not reach the power limit, and loses 1 or 2% to waiting for a partner.
-  constexpr int kMinWaves = 2, kMinKeys = 1024;
+  constexpr int kMinWaves = 2;
   constexpr double kMaxWaste = 0.02;
 
   const int64_t items = all_heads(problem) * ceil_div(problem.queries, tile);
   if (multiprocessors < 2 || items < kMinWaves * multiprocessors) return {};
-  if (!has_keys_for_every_query(problem) || typical_keys(problem, tile) < kMinKeys) return {};
+  if (!has_keys_for_every_query(problem) || typical_keys(problem, tile) < kLongKeys) return {};
 
   // Heads of a group see just the same keys, but only rows can have their last wave split.
   // Taller items move the tiles of keys, and so the last bits.
@@ -96,18 +100,23 @@ class ForwardLauncher {
  private:
   template <class Tiles>
   static constexpr bool kMaySplit =
-      std::is_same_v<typename Tiles::Features, Plain> && !std::is_base_of_v<Forward64Narrow, Tiles>;
+      kIsPaired<Tiles> || contains<Splitting<Tiles>>(PlainForwardVariants{});
 
   void run_without_features() {
     const bool is_tall = suits_three_consumers(problem_, context_.device);
     if (fits<Variant<Forward64>>(problem_)) {
       if (is_tall) return run_with<Variant<Forward64>>();
-      if (suits_narrow_tiles(problem_)) return run_with<Variant<Forward64Narrow>>();
+      if (suits_narrow_tiles<Forward64Short>(problem_))
+        return run_with<Variant<Narrow<Forward64Short>>>();
       return run_with<Variant<Forward64Short>>();
     }
     if (fits<Variant<Forward96>>(problem_) && is_tall) return run_with<Variant<Forward96>>();
-    if (fits<Variant<Forward128>>(problem_))
+    if (fits<Variant<Forward80Short>>(problem_) && problem_.keys < kLongKeys)
+      return run_with<Variant<Forward80Short>>();
+    if (fits<Variant<Forward128>>(problem_)) {
+      if (suits_narrow_tiles<Forward128>(problem_)) return run_with<Variant<Narrow<Forward128>>>();
       return run_in_pairs_if_that_pays<Variant<Forward128>>();
+    }
     if (fits<Variant<Forward192>>(problem_)) return run_with<Variant<Forward192>>();
     run_in_pairs_if_that_pays<Variant<Forward256>>();
   }

@@ -16,6 +16,14 @@ void with_variant(Variants variants, Fits fits, Visit visit) {
   if (!with_first(variants, fits, visit)) throw std::logic_error("no variant takes the call");
 }
 
+// For a kernel that may decline a call: whether a variant `fits`, and `launch` then took it.
+template <class Variants, class Fits, class Launch>
+bool try_variant(Variants variants, Fits fits, Launch launch) {
+  bool is_launched = false;
+  with_first(variants, fits, [&](auto variant) { is_launched = launch(variant); });
+  return is_launched;
+}
+
 // For tiles that have a head size, a value size and features.
 template <class Tiles>
 bool holds(const Problem& problem) {

@@ -8,7 +8,9 @@ namespace {
 // The reproducible kernels have the prologues of these too.
 [[maybe_unused]] constexpr cuda::KernelList kKernels(
     NarrowElements{}, BackwardVariants{}, []<class Element, class Tiles>(Element, Tiles) {
-      cuda::add<PrologueFor<Element, Tiles>, FinishQueryGradient<Element, ScratchFor<Tiles>>>();
+      cuda::add<PrologueFor<Element, Tiles>>();
+      if constexpr (!Tiles::kTakesWholeHeads)
+        cuda::add<FinishQueryGradient<Element, ScratchFor<Tiles>>>();
     });
 
 }  // namespace

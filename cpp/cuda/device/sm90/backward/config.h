@@ -32,6 +32,7 @@ struct BackwardUpTo128 : AllGradients<kHeadSize> {
   static constexpr int kHeld = 128, kStreamed = 64, kStages = 3, kHeldStages = 2;
   static constexpr bool kPreloadStatistics = true;
 };
+struct Backward80 : BackwardUpTo128<80> {};
 struct Backward96 : BackwardUpTo128<96> {};
 struct Backward128 : BackwardUpTo128<128> {};
 
@@ -84,12 +85,12 @@ struct QueryGradient : Heads<kHeadSize> {
 using BackwardVariants =
     TypeList<Variant<WithWholeHeads<Backward64>>, Splitting<Variant<WithCentredKeys<Backward64>>>,
              Variant<Backward64Lean, Patterned>, Variant<Backward64Lean, Dropping>,
-             Variant<Backward64Lean, General>, Variant<WithWholeHeads<Backward96>>,
-             Splitting<Variant<WithCentredKeys<Backward96>>>, Variant<WithWholeHeads<Backward128>>,
-             Splitting<Variant<WithCentredKeys<Backward128>>>, Variant<Backward128, Patterned>,
-             Variant<Backward128, Capped>, Variant<Backward128, Dropping>,
-             Variant<Backward128, General>, Variant<Backward192>, Variant<Backward256>,
-             Variant<Backward256, Capped>, Variant<Backward256, General>>;
+             Variant<Backward64Lean, General>, Variant<WithWholeHeads<Backward80>>,
+             Variant<WithWholeHeads<Backward96>>, Splitting<Variant<WithCentredKeys<Backward96>>>,
+             Variant<WithWholeHeads<Backward128>>, Splitting<Variant<WithCentredKeys<Backward128>>>,
+             Variant<Backward128, Patterned>, Variant<Backward128, Capped>,
+             Variant<Backward128, Dropping>, Variant<Backward128, General>, Variant<Backward192>,
+             Variant<Backward256>, Variant<Backward256, Capped>, Variant<Backward256, General>>;
 
 // Likewise for a reproducible call, which then runs the kernel for dQ that goes with it.
 using KeyGradientVariants =

@@ -92,8 +92,10 @@ template <class Element, class Scratch, int kValueSize>
 JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
                                 const PassParams<Scratch>& params) {
   constexpr int kQueries = Scratch::kTile;
-  constexpr int kRowLanes =
-      (kValueSize == 96 ? 128 : kValueSize) / kChunkColumns;  // a power of two
+  // A row's lanes are a power of two. Where its chunks are not, each lane takes several.
+  constexpr int kRowChunks = kValueSize / kChunkColumns;
+  constexpr int kRowLanes = kValueSize % kPanelColumns == 0 ? kRowChunks : kPassThreads / kQueries;
+  constexpr int kLaneChunks = ceil_div(kRowChunks, kRowLanes);
   constexpr int kRowsAtOnce = kPassThreads / kRowLanes;
   constexpr int kRounds = kQueries / kRowsAtOnce;
   static_assert(kRounds * kRowsAtOnce == kQueries, "whole warps take whole rows");
@@ -108,16 +110,16 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   const Interval extent = tile.sequence.queries;
 
   const int lane = thread % kRowLanes;
-  const int column = lane * kChunkColumns;
-  uint4 out[kRounds] = {}, d_out[kRounds] = {};
+  uint4 out[kRounds * kLaneChunks] = {}, d_out[kRounds * kLaneChunks] = {};
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const int query = tile.first_query + round * kRowsAtOnce + thread / kRowLanes;
+  for (int i = 0; i < kRounds * kLaneChunks; ++i) {
+    const int query = tile.first_query + i / kLaneChunks * kRowsAtOnce + thread / kRowLanes;
+    const int column = (i % kLaneChunks * kRowLanes + lane) * kChunkColumns;
     if (!tile.live || query < 0 || column >= problem.value_head_size) continue;
     const int64_t offset =
         problem.out_layout().offset(tile.sequence.batch, extent.begin + query, tile.head) + column;
-    out[round] = warp::load_chunk<Element>(buffers.out, offset);
-    d_out[round] = warp::load_chunk<Element>(buffers.d_out, offset);
+    out[i] = warp::load_chunk<Element>(buffers.out, offset);
+    d_out[i] = warp::load_chunk<Element>(buffers.d_out, offset);
   }
 
   const int own_row = lane * kRowsAtOnce + thread / kRowLanes;
@@ -132,7 +134,10 @@ JAX_ATTN_DEVICE void run_kernel(BackwardPrologue<Element, Scratch, kValueSize>,
   float own_dot = 0.0f;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    float sum = warp::dot<Element>(out[round], d_out[round]);
+    float sum = 0.0f;
+#pragma unroll
+    for (int i = round * kLaneChunks; i < (round + 1) * kLaneChunks; ++i)
+      sum += warp::dot<Element>(out[i], d_out[i]);
 #pragma unroll
     for (int distance = kRowLanes / 2; distance > 0; distance /= 2) {
       sum += ptx::shuffle_xor(sum, distance);

@@ -79,7 +79,8 @@ class WholeHeadSums {
     const int channels = params_.problem.head_size - Part::first_channel(consumer_);
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (Tiles::kHeadSize != 96 || i * kVectorChannels < channels) visit(own + i * kThreads, i);
+      if (Tiles::kHeadSize % kPanelColumns == 0 || i * kVectorChannels < channels)
+        visit(own + i * kThreads, i);
     }
   }
 

@@ -28,9 +28,16 @@ struct Forward64Short : ForwardTiles<64> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 4, kHeldStages = 2;
 };
 
-// For short sequences that these cover in as many steps, with an eighth fewer exponentials.
-struct Forward64Narrow : Forward64Short {
+// For short sequences that these cover in as many steps, with an eighth less work.
+template <class Tiles>
+struct Narrow : Tiles {
   static constexpr int kStreamed = 112;
+};
+
+// Vision models have heads of 72 or 80, and often too few tokens for a tile of 192.
+struct Forward80Short : ForwardTiles<80> {
+  static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
+  static constexpr bool kQueryInRegisters = true;
 };
 
 struct Forward96 : ForwardTiles<96> {
@@ -101,9 +108,10 @@ struct Pairing {
 // Without features, the launcher chooses among these by the call's sizes.
 using PlainForwardVariants =
     TypeList<Variant<Forward64>, Splitting<Variant<Forward64>>, Variant<Forward64Short>,
-             Splitting<Variant<Forward64Short>>, Variant<Forward64Narrow>, Variant<Forward96>,
-             Splitting<Variant<Forward96>>, Variant<Forward128>, Splitting<Variant<Forward128>>,
-             Paired<Variant<Forward128>>, Variant<Forward192>, Splitting<Variant<Forward192>>,
+             Splitting<Variant<Forward64Short>>, Variant<Narrow<Forward64Short>>,
+             Variant<Forward80Short>, Variant<Forward96>, Splitting<Variant<Forward96>>,
+             Variant<Forward128>, Splitting<Variant<Forward128>>, Paired<Variant<Forward128>>,
+             Variant<Narrow<Forward128>>, Variant<Forward192>, Splitting<Variant<Forward192>>,
              Variant<Forward256>, Splitting<Variant<Forward256>>, Paired<Variant<Forward256>>>;
 
 // With features, a call takes the first that fits it.

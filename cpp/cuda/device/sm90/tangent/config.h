@@ -11,7 +11,7 @@ using TangentRoles = Roles<2>;
 // A stage has four tiles, so shared memory bounds them.
 template <int kHeadSize>
 struct TangentTiles : Heads<kHeadSize> {
-  static constexpr int kHeld = 128, kStreamed = kHeadSize == 64 ? 96 : 64;
+  static constexpr int kHeld = 128, kStreamed = kHeadSize == 64 ? 112 : 64;
   static constexpr int kStages = kHeadSize == 64 ? 3 : 2;
 };
 

@@ -177,20 +177,21 @@ class TangentConsumer {
       visible = tile.template visible<typename Tiles::Features>(is_partial);
     }
 
+    typename Softmax::Weights weights, terms;
     finish_products<2>(scores);
     softmax.exponentiate(scores);
-    finish_products<0>(d_scores);
-    shared_.key_pipeline.release(step_);
-    shared_.query_pipeline.release_if(is_last, item_);
-    if (needs_mask)
-      warp::keep_only(scores, visible, 0.0f), warp::keep_only(d_scores, visible, 0.0f);
-
-    typename Softmax::Weights weights, terms;
-    softmax.weigh(scores, d_scores, weights, terms);
+    if (needs_mask) warp::keep_only(scores, visible, 0.0f);
+    softmax.round(scores, weights);
     shared_.value_pipeline.wait(step_);
-    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out_, terms, value.primal.columns());
     start_product<Into::kAccumulate, Tiles::kStreamed>(d_out_, weights, value.tangent.columns());
     start_product<Into::kAccumulate, Tiles::kStreamed>(out_, weights, value.primal.columns());
+
+    finish_products<2>(d_scores);
+    shared_.key_pipeline.release(step_);
+    shared_.query_pipeline.release_if(is_last, item_);
+    if (needs_mask) warp::keep_only(d_scores, visible, 0.0f);
+    softmax.weigh(scores, d_scores, terms);
+    start_product<Into::kAccumulate, Tiles::kStreamed>(d_out_, terms, value.primal.columns());
     finish_products<0>(out_, d_out_);
     shared_.value_pipeline.release(step_++);
   }
