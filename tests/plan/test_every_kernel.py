@@ -37,6 +37,7 @@ def candidates_of(head, dtype, precision):
 
     yield from (shapes(70, 136, 1, features, trains=True) for features in FEATURES)
     yield shapes(70, 100, 1, trains=True)  # the narrow tiles
+    yield shapes(70, 120, 1)  # and keys that just fill a wide one
     yield from (shapes(20, keys, 1, trains=True) for keys in (12, 24, 48, 77))  # few keys
     yield shapes(40, 136, 4, trains=True, own_keys=True)  # whole heads
     yield dataclasses.replace(shapes(24, 136, 1, "bias", trains=True), batch=5)  # which they share

@@ -47,10 +47,17 @@ class SharedBiasConsumer {
  private:
   static constexpr int kHalves = Storage::kHalves;
   static_assert(kHalves == Tiles::kEntries, "a consumer adds one half of the bias's gradient");
+  static constexpr bool kHasSpareRegisters = Tiles::kHeadSize == 32;
 
   struct Place {
     int head;
     int first_query;
+  };
+
+  // S and dP of one half of the keys.
+  struct Products {
+    Scores scores;
+    Scores d_scores;
   };
 
   JAX_ATTN_DEVICE const gpu::Task& own(const Task& task) const { return task.entries[consumer_]; }
@@ -65,9 +72,14 @@ class SharedBiasConsumer {
       const Place place{ptx::uniform(head), ptx::uniform(query)};
       step_ = ptx::uniform(step_);
       shared_.query_pipeline.wait(step_);
-      take_half<0>(own(task), unmasked, place);
+      Products lower, upper;
+      start_half<0>(lower);
+      finish_half<0>(own(task), unmasked, place, lower);
+      start_gradients<0>();
+      if constexpr (kHasSpareRegisters) start_half<1>(upper);
       if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
-      take_half<1>(own(task), unmasked, place);
+      if constexpr (!kHasSpareRegisters) start_half<1>(upper);
+      finish_half<1>(own(task), unmasked, place, upper);
       finish_step(task, previous = place);
     });
     shared_.exchange.await(step_ - 1);
@@ -85,22 +97,29 @@ class SharedBiasConsumer {
     return shared_.queries[shared_.query_pipeline.stage(step_)][consumer_];
   }
 
-  // Leaves dS in shared memory, and the products for dV and dK running.
   template <int kHalf>
-  JAX_ATTN_DEVICE void take_half(const gpu::Task& task, Interval unmasked, Place place) {
-    constexpr int kFirstRow = kHalf * kWarpgroupRows;
+  JAX_ATTN_DEVICE void start_half(Products& products) {
     const auto& keys = shared_.keys[consumer_];
+    finish_products<0>();  // which frees the registers of the last P and dS
+    start_product<Into::kOverwrite, Tiles::kHeadSize>(
+        products.scores, keys.for_scores.rows(kHalf * kWarpgroupRows).unhoisted(),
+        queries().for_scores.rows());
+    start_product<Into::kOverwrite, Tiles::kHeadSize>(
+        products.d_scores, keys.for_weights.rows(kHalf * kWarpgroupRows).unhoisted(),
+        queries().for_weights.rows());
+  }
+
+  // Leaves P and dS in registers, and dS in shared memory too.
+  template <int kHalf>
+  JAX_ATTN_DEVICE void finish_half(const gpu::Task& task, Interval unmasked, Place place,
+                                   Products& products) {
+    constexpr int kFirstRow = kHalf * kWarpgroupRows;
+    auto& [scores, d_scores] = products;
     const warp::ScoreTile<Scores, Side::kKeys> tile{problem_, task.sequence, place.head,
                                                     task.first_row + kFirstRow + warp_first_row(),
                                                     place.first_query};
     const bool needs_mask =
         !unmasked.contains(Interval::of_size(place.first_query, Tiles::kStreamed));
-    Scores scores, d_scores;
-    finish_products<0>();  // which frees the registers of the last P and dS
-    start_product<Into::kOverwrite, Tiles::kHeadSize>(
-        scores, keys.for_scores.rows(kFirstRow).unhoisted(), queries().for_scores.rows());
-    start_product<Into::kOverwrite, Tiles::kHeadSize>(
-        d_scores, keys.for_weights.rows(kFirstRow).unhoisted(), queries().for_weights.rows());
     const uint32_t bias = step_ * kHalves + kHalf;
     shared_.bias_pipeline.wait(bias);
     finish_products<0>(scores, d_scores);
@@ -112,6 +131,10 @@ class SharedBiasConsumer {
     weights_.round_from(scores), d_scores_.round_from(d_scores);
     if (kHalf == 0 && step_ > 0) shared_.exchange.await(step_ - 1);
     store_transposed(d_scores_, shared_.d_scores[Exchange::buffer(step_)][consumer_], 0, kFirstRow);
+  }
+
+  template <int kHalf>
+  JAX_ATTN_DEVICE void start_gradients() {
     start_product<Into::kAccumulate, Tiles::kStreamed>(d_value_[kHalf], weights_,
                                                        queries().for_weights.columns());
     start_product<Into::kAccumulate, Tiles::kStreamed>(d_key_[kHalf], d_scores_,
@@ -154,7 +177,8 @@ class SharedBiasConsumer {
         .differentiate(scores, d_weights);
   }
 
-  // dQ comes out transposed. Of a head of 32, only two warps have any.
+  // dQ goes first, so that it is added beside the last products for dV and dK. It comes out
+  // transposed, and of a head of 32 only two warps have any.
   JAX_ATTN_DEVICE void finish_step(const Task& task, Place place) {
     ptx::fence_async_proxy();
     ptx::named_barrier_sync(1 + consumer_, kWarpgroupThreads);
@@ -162,13 +186,17 @@ class SharedBiasConsumer {
     start_product<Into::kOverwrite, Tiles::kHeld>(
         d_query, shared_.keys[consumer_].for_scores.columns().unhoisted(),
         shared_.d_scores[Exchange::buffer(step_)][consumer_].rows());
-    finish_products<0>(d_query, d_key_[0], d_key_[1], d_value_[0], d_value_[1]);
+    start_gradients<1>();
+    finish_products<2>(d_query);
     shared_.exchange.announce(step_);
+    if (is_live(task) && warp_first_row() < Tiles::kHeadSize) {
+      const int first_pair =
+          params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
+      add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
+                     place.first_query < 0);
+    }
+    finish_products<0>(d_key_[0], d_key_[1], d_value_[0], d_value_[1]);
     shared_.query_pipeline.release(step_++);
-    if (!is_live(task) || warp_first_row() >= Tiles::kHeadSize) return;
-    const int first_pair = params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
-    add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
-                   place.first_query < 0);
   }
 
   // A warp takes 16 queries by this consumer's half of the keys, in patches of 8 by 32. The tensor
