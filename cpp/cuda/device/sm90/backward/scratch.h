@@ -41,8 +41,8 @@ class StatisticsCopy {
 
 // Adds a warpgroup's 64 channels of dQ, transposed, for the queries from `offset` within a tile.
 //
-// It adds straight from registers. Staging for a TMA reduction would cost shared-memory bandwidth,
-// which is what these kernels have least of.
+// It adds straight from registers. A TMA reduction is slower, as its buffer leaves the queries
+// only two stages.
 template <class Scratch, int kQueries>
 JAX_ATTN_DEVICE void add_query_sums(const Scratch& scratch, const Accumulator<kQueries>& sums,
                                     int first_pair, int first_query, int offset, int first_channel,
