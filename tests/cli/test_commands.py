@@ -95,7 +95,7 @@ def test_simulated_check_reaches_every_amd_kernel(capsys, architecture):
     assert {name for name, _ in interpreter.launches()} == built
 
 
-@pytest.mark.thorough
+@pytest.mark.full
 @pytest.mark.usefixtures("_only_bfloat16")
 def test_simulated_check_of_the_blackwell_family(capsys):
     with simulated_gpu(compute_capability=100) as gpu:

@@ -27,7 +27,7 @@ def test_every_kernel_of_this_build():
     assert built <= {kernel.architecture for kernel in kernels}
 
 
-@pytest.mark.thorough
+@pytest.mark.full
 @pytest.mark.parametrize("architecture", ["100", "120"])
 @for_each_compiler
 def test_decoding_on_blackwell(architecture, major, tmp_path):

@@ -22,7 +22,7 @@ FAULTS = {
     "wrong swizzle in a store": None,
     "too few bytes expected": "the faulty kernel: .*wrong byte count in block 0",
     "too many bytes expected": "deadlock in block 0.*warp 4 waits .*8192 bytes: wrong byte count",
-    "store past the end": PLACE + "a write of 8 bytes is out of bounds, at byte 8192 of out",
+    "store past the end": PLACE + "a write of 16 bytes is out of bounds, at byte 8192 of out",
     "plain store past the end": PLACE + "a write of 2 bytes is out of bounds, at byte 8192 of out",
     "store past shared memory": PLACE + "stmatrix .* is out of bounds",
     "no proxy fence": PLACE + "wgmma reads .* without a proxy fence",

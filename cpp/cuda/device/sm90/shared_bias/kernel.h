@@ -47,6 +47,7 @@ class SharedBiasConsumer {
  private:
   static constexpr int kHalves = Storage::kHalves;
   static_assert(kHalves == Tiles::kEntries, "a consumer adds one half of the bias's gradient");
+  // With them, products run beside the additions to dQ and to the bias's gradient.
   static constexpr bool kHasSpareRegisters = Tiles::kHeadSize == 32;
 
   struct Place {
@@ -80,6 +81,7 @@ class SharedBiasConsumer {
       if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
       if constexpr (!kHasSpareRegisters) start_half<1>(upper);
       finish_half<1>(own(task), unmasked, place, upper);
+      if constexpr (!kHasSpareRegisters) start_gradients<1>();
       finish_step(task, previous = place);
     });
     shared_.exchange.await(step_ - 1);
@@ -177,8 +179,7 @@ class SharedBiasConsumer {
         .differentiate(scores, d_weights);
   }
 
-  // dQ goes first, so that it is added beside the last products for dV and dK. It comes out
-  // transposed, and of a head of 32 only two warps have any.
+  // dQ comes out transposed. Of a head of 32, only two warps have any.
   JAX_ATTN_DEVICE void finish_step(const Task& task, Place place) {
     ptx::fence_async_proxy();
     ptx::named_barrier_sync(1 + consumer_, kWarpgroupThreads);
@@ -186,15 +187,20 @@ class SharedBiasConsumer {
     start_product<Into::kOverwrite, Tiles::kHeld>(
         d_query, shared_.keys[consumer_].for_scores.columns().unhoisted(),
         shared_.d_scores[Exchange::buffer(step_)][consumer_].rows());
-    start_gradients<1>();
-    finish_products<2>(d_query);
+    if constexpr (kHasSpareRegisters) start_gradients<1>();
+    finish_products<kHasSpareRegisters ? 2 : 0>(d_query);
     shared_.exchange.announce(step_);
+    if constexpr (!kHasSpareRegisters) finish_gradients();
     if (is_live(task) && warp_first_row() < Tiles::kHeadSize) {
       const int first_pair =
           params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
       add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
                      place.first_query < 0);
     }
+    if constexpr (kHasSpareRegisters) finish_gradients();
+  }
+
+  JAX_ATTN_DEVICE void finish_gradients() {
     finish_products<0>(d_key_[0], d_key_[1], d_value_[0], d_value_[1]);
     shared_.query_pipeline.release(step_++);
   }
