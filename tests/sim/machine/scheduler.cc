@@ -174,8 +174,10 @@ Block::Block(int index, int threads, uint32_t shared_bytes, Cluster& cluster, in
       first_agent(index % cluster_blocks * agents),
       live_threads(threads),
       warps(threads / kLanes),
-      shared(shared_bytes, std::byte{kNanByte}),
+      shared_pages(new SharedPage[shared_bytes / sizeof(SharedPage) + 1]),
+      shared(reinterpret_cast<std::byte*>(shared_pages.get()), shared_bytes),
       races(shared_bytes, first_agent) {
+  std::ranges::fill(shared, std::byte{kNanByte});
   for (int i = 0; i < threads; ++i) {
     thread(i).index = i;
     thread(i).warp = &warps[i / kLanes];

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -163,6 +164,11 @@ struct Cluster {
   Clock gathering;
 };
 
+// Kernels declare tiles to be aligned like this, and the host's compiler relies on that.
+struct alignas(kSharedBase) SharedPage {
+  std::byte bytes[kSharedBase];
+};
+
 struct Block {
   Block(int index, int threads, uint32_t shared_bytes, Cluster& cluster, int cluster_blocks);
 
@@ -173,7 +179,8 @@ struct Block {
   int live_threads;
   int spare_registers = 0;
   std::vector<Warp> warps;
-  std::vector<std::byte> shared;
+  std::unique_ptr<SharedPage[]> shared_pages;
+  std::span<std::byte> shared;  // within those
   RaceDetector races;
   NamedBarrier named_barriers[kNamedBarriers];
   std::map<uint32_t, MbarrierState> mbarriers;
