@@ -21,6 +21,7 @@ class SelectedBackward {
         heads_(problem_.group_size()),
         query_(heads_, problem_.head_size),
         d_out_(heads_, problem_.value_head_size),
+        out_(1, problem_.value_head_size),
         statistics_(kStatistics, heads_),
         key_(kStreamTile, problem_.head_size),
         value_(kStreamTile, problem_.value_head_size),
@@ -84,9 +85,9 @@ class SelectedBackward {
     const int row = keys_.query_row(member), size = problem_.value_head_size;
     query_.read(row_of(buffers_.query, row, problem_.head_size, problem_.head_size), member);
     d_out_.read(row_of(buffers_.d_out, row, size, size), member);
-    row_of(buffers_.out, row, size, size).read({0, 1}, terms_);
+    row_of(buffers_.out, row, size, size).read({0, 1}, out_);
     float dot = 0.0f;
-    for (int i = 0; i < size; ++i) dot += *terms_.at(0, i) * *d_out_.rows.at(member, i);
+    multiply_rows(View{&dot, 1}, out_, d_out_.rows.from(member), {1, 1, size});
     const RowStatistics own = RowStatistics::before_dot(buffers_, row).with_dot(dot, gain());
     *statistics_.at(kNormaliser, member) = own.normaliser;
     *statistics_.at(kDelta, member) = own.delta;
@@ -166,6 +167,7 @@ class SelectedBackward {
   const int heads_;
   HeadRows query_;
   HeadRows d_out_;
+  Matrix out_;
   Matrix statistics_;
   Matrix key_;
   Matrix value_;

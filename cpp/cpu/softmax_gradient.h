@@ -19,11 +19,7 @@ void gather_statistics(const BackwardCall& call, const HeldTile& tile, int head)
     if (query < tile.sequence.visibility.rows) {
       heads.like_out(call.buffers.out).read(Interval::of_size(query, 1), out);
       heads.like_out(call.buffers.d_out).read(Interval::of_size(query, 1), d_out);
-      Floats sums{};
-      for (int i = 0; i < problem.value_head_size; i += kLanes) {
-        sums += load(out.at(0, i)) * load(d_out.at(0, i));
-      }
-      for (int lane = 0; lane < kLanes; ++lane) dot += sums[lane];
+      multiply_rows(View{&dot, 1}, out, d_out, {1, 1, problem.value_head_size});
     }
     const int64_t row = problem.row_offset(tile.sequence, head) + query;
     call.statistics[row] = RowStatistics::before_dot(call.buffers, row)

@@ -1,5 +1,6 @@
 """Every instruction set that this processor has, not only its best."""
 
+import functools
 import subprocess
 
 import jax
@@ -33,6 +34,22 @@ def test_right(dtype):
 def test_decoding_with_rows_that_fill_the_lanes_or_not(queries):
     case = Case.draw(2, queries, 1300, 2, 2, 77, 35, "float32", is_causal=True, query_offset=1111)
     assert_right(case, case.run_forward())
+
+
+@pytest.mark.usefixtures("_instruction_set")
+@pytest.mark.parametrize("selects_keys", [False, True])
+def test_an_outlier_channel_does_not_swallow_the_rest_of_delta(selects_keys):
+    """One key shares the weight evenly with a sink, whose gradient is then -sum(value) / 4."""
+    value = np.float32([2**24, *[1] * 15]).reshape(1, 1, 1, 16)
+    inputs = np.zeros_like(value), np.zeros_like(value), value
+    attention = jax_attn.dot_product_attention
+    if selects_keys:
+        attention = functools.partial(jax_attn.topk_attention, indices=np.int32([[[[0]]]]))
+    (gradient,) = jax.grad(lambda x: attention(*inputs, sinks=x, implementation="fused").sum())(
+        np.zeros(1, np.float32)
+    )
+    # Added to the outlier one after the other, all fifteen would be lost.
+    assert abs(-4 * float(gradient) - (2**24 + 15)) <= 5
 
 
 @pytest.mark.usefixtures("_instruction_set")
