@@ -71,9 +71,15 @@ struct Summarise : Kernel<QuantiserParams<kHeadSize>, QuantiserStorage<kHeadSize
 template <int kHeadSize>
 struct FindChannels : Kernel<QuantiserParams<kHeadSize>, Reduction, Reduction::kThreads> {};
 
+// With 80 registers a thread, enough blocks fit to keep memory busy while some of them compute.
+// Float16 would spill.
+template <class Element>
+inline constexpr int kResidentQuantiserThreads = std::is_same_v<Element, Float16> ? 512 : 768;
+
 template <class Element, int kHeadSize>
-struct Quantise : Kernel<QuantiserParams<kHeadSize>, QuantiserStorage<kHeadSize>,
-                         kQuantiserThreads<kHeadSize>, 2> {};
+struct Quantise
+    : Kernel<QuantiserParams<kHeadSize>, QuantiserStorage<kHeadSize>, kQuantiserThreads<kHeadSize>,
+             kResidentQuantiserThreads<Element> / kQuantiserThreads<kHeadSize>> {};
 
 // Left to itself, the compiler gives the widest so few registers that it spills.
 template <int kHeadSize>

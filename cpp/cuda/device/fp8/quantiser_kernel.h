@@ -34,14 +34,13 @@ JAX_ATTN_DEVICE float sum_of(uint4 chunk) {
 }
 
 // A thread takes the same chunk of several keys. Returns the tile's scale.
-template <class Element, int kHeadSize>
-JAX_ATTN_DEVICE float quantise_keys(const SourceTile<Element, kHeadSize>& source,
+template <class Element, int kHeadSize, class Rows>
+JAX_ATTN_DEVICE float quantise_keys(const SourceTile<Element, kHeadSize>& source, const Rows& keys,
                                     Matrix<kTileKeys, kHeadSize>& target) {
   constexpr int kChunks = kHeadSize / kChunkTerms, kHalf = kChunkTerms / 2;
   constexpr int kKeysAtOnce = kQuantiserThreads<kHeadSize> / kChunks,
                 kRounds = kTileKeys / kKeysAtOnce;
   const int chunk = ptx::thread_index() % kChunks, first_row = ptx::thread_index() / kChunks;
-  const auto keys = source.keys();
   const float* const means = source.channels().key_means + chunk * kChunkTerms;
 
   float centred[kRounds][kChunkTerms];
@@ -51,11 +50,11 @@ JAX_ATTN_DEVICE float quantise_keys(const SourceTile<Element, kHeadSize>& source
     const int row = first_row + round * kKeysAtOnce;
 #pragma unroll
     for (int first = 0; first < kChunkTerms; first += kHalf) {
-      const auto key = warp::load_run<kHalf>(keys, row, chunk * kChunkTerms + first);
+      const auto key = keys.template load<kHalf>(row, chunk * kChunkTerms + first);
       const auto mean = warp::Run<float, kHalf>::at(means + first);
 #pragma unroll
       for (int i = 0; i < kHalf; ++i) {
-        centred[round][first + i] = keys.rows.contains(row) ? key[i] - mean[i] : 0.0f;
+        centred[round][first + i] = keys.has(row) ? key[i] - mean[i] : 0.0f;
         largest = ptx::max(largest, fabsf(centred[round][first + i]));
       }
     }
@@ -71,30 +70,26 @@ JAX_ATTN_DEVICE float quantise_keys(const SourceTile<Element, kHeadSize>& source
 }
 
 // A patch is one chunk of each of its channels, so the transposition happens in registers.
-template <class Element, int kHeadSize>
+template <class Element, int kHeadSize, class Rows>
 JAX_ATTN_DEVICE void quantise_values(const SourceTile<Element, kHeadSize>& source,
+                                     const Rows& values,
                                      Matrix<kValueSize<kHeadSize>, kTileKeys>& target,
                                      Summary (&rounded)[kPatchChannels]) {
   using Floats = warp::Run<float, kPatchChannels>;
-  const Patch<kHeadSize> patch;
+  const ValuePatch<Element, kHeadSize> patch(values);
   if (kValueSize<kHeadSize> < kHeadSize && patch.first_channel >= kValueSize<kHeadSize>) return;
-  const auto values = source.values();
   const Floats means = Floats::at(source.channels().value_means + patch.first_channel);
   const Floats scales = Floats::at(source.channels().value_scales + patch.first_channel);
 
-  float centred[kPatchChannels][kChunkTerms];
-#pragma unroll
-  for (int term = 0; term < kChunkTerms; ++term) {
-    const int row = patch.key(key_of_term(term));
-    const auto value = warp::load_run<kPatchChannels>(values, row, patch.first_channel);
-#pragma unroll
-    for (int i = 0; i < kPatchChannels; ++i) {
-      centred[i][term] = values.rows.contains(row) ? value[i] - means[i] : 0.0f;
-    }
-  }
 #pragma unroll
   for (int i = 0; i < kPatchChannels; ++i) {
-    const uint4 chunk = round_chunk(centred[i], ptx::reciprocal(scales[i]));
+    float centred[kChunkTerms];
+#pragma unroll
+    for (int term = 0; term < kChunkTerms; ++term) {
+      const int index = key_of_term(term);
+      centred[term] = values.has(patch.key(index)) ? patch.values[index][i] - means[i] : 0.0f;
+    }
+    const uint4 chunk = round_chunk(centred, ptx::reciprocal(scales[i]));
     ptx::store_global(&target.chunks[patch.row][patch.first_channel + i], chunk);
     rounded[i].value_mean = sum_of(chunk) * ptx::reciprocal(source.sequence_keys());
   }
@@ -108,11 +103,15 @@ JAX_ATTN_DEVICE void run_kernel(Quantise<Element, kHeadSize>,
   if (!source.is_live()) return;
   Tile<kHeadSize>& tile = params.quantised.tiles[source.index()];
   Summary rounded[kPatchChannels];
-  quantise_values(source, tile.values, rounded);
+  source.with_rows([&](const auto&, const auto& values) {
+    quantise_values(source, values, tile.values, rounded);
+  });
   ptx::shared_storage<QuantiserStorage<kHeadSize>>().summaries.combine(
       rounded, params.summaries + source.index() * kHeadSize);
-  const float key_scale = quantise_keys(source, tile.keys);
-  if (ptx::thread_index() == 0) tile.label = {key_scale, source.first_key()};
+  source.with_rows([&](const auto& keys, const auto&) {
+    const float key_scale = quantise_keys(source, keys, tile.keys);
+    if (ptx::thread_index() == 0) tile.label = {key_scale, source.first_key()};
+  });
 }
 
 }  // namespace jax_attn::fp8

@@ -24,12 +24,39 @@ struct Patch {
   JAX_ATTN_DEVICE int key(int index) const { return row * kChunkTerms + index; }
 };
 
+// A tile's keys or values. Most tiles overhang nothing, and to test each of their loads would take
+// a third of a pass's instructions.
+template <class Element, bool kIsWhole>
+struct SourceRows {
+  warp::GlobalRows<const Element> array;
+
+  JAX_ATTN_DEVICE bool has(int row) const { return kIsWhole || array.rows.contains(row); }
+
+  // Zeros where the array has none.
+  template <int kCount>
+  JAX_ATTN_DEVICE warp::Run<Element, kCount> load(int row, int column) const {
+    if constexpr (kIsWhole) return warp::Run<Element, kCount>::at(array.at(row, column));
+    return warp::load_run<kCount>(array, row, column);
+  }
+};
+
+// A thread's patch of the values, as it was read.
+template <class Element, int kHeadSize>
+struct ValuePatch : Patch<kHeadSize> {
+  warp::Run<Element, kPatchChannels> values[kChunkTerms];
+
+  template <bool kIsWhole>
+  JAX_ATTN_DEVICE explicit ValuePatch(const SourceRows<Element, kIsWhole>& rows) {
+#pragma unroll
+    for (int index = 0; index < kChunkTerms; ++index)
+      values[index] = rows.template load<kPatchChannels>(this->key(index), this->first_channel);
+  }
+};
+
 // The tile that a block takes. Neighbouring blocks take its heads, which are neighbours in memory.
 template <class Element, int kHeadSize>
 class SourceTile {
  public:
-  using Rows = warp::GlobalRows<const Element>;
-
   JAX_ATTN_DEVICE SourceTile(const QuantiserParams<kHeadSize>& params, uint32_t block)
       : params_(params), head_(block % params.problem.key_heads) {
     const TileSlots slots = Quantised<kHeadSize>::slots(params.problem);
@@ -52,15 +79,21 @@ class SourceTile {
                                          head_);
   }
 
-  JAX_ATTN_DEVICE Rows keys() const {
-    return rows(params_.buffers.key, params_.problem.key_layout());
-  }
-  JAX_ATTN_DEVICE Rows values() const {
-    return rows(params_.buffers.value, params_.problem.value_layout());
+  // Calls `visit(keys, values)` with SourceRows, which are of one kind in the whole block.
+  template <class Visit>
+  JAX_ATTN_DEVICE void with_rows(Visit visit) const {
+    const Problem& problem = params_.problem;
+    const auto keys = rows(params_.buffers.key, problem.key_layout());
+    const auto values = rows(params_.buffers.value, problem.value_layout());
+    if (first_key() >= 0 && lesser(problem.head_size, problem.value_head_size) == kHeadSize) {
+      visit(SourceRows<Element, true>{keys}, SourceRows<Element, true>{values});
+    } else {
+      visit(SourceRows<Element, false>{keys}, SourceRows<Element, false>{values});
+    }
   }
 
  private:
-  JAX_ATTN_DEVICE Rows rows(const void* data, Layout layout) const {
+  JAX_ATTN_DEVICE warp::GlobalRows<const Element> rows(const void* data, Layout layout) const {
     return warp::input_rows<Element>(data, layout, tile_.sequence, Side::kKeys, head_)
         .from(first_key());
   }

@@ -10,41 +10,42 @@
 
 namespace jax_attn::fp8 {
 
-template <class Element, int kHeadSize>
-JAX_ATTN_DEVICE void run_kernel(Summarise<Element, kHeadSize>,
-                                const QuantiserParams<kHeadSize>& params) {
-  const SourceTile<Element, kHeadSize> tile(params, ptx::block_index());
-  if (!tile.is_live()) return;
-  const Patch<kHeadSize> patch;
-  const auto keys = tile.keys(), values = tile.values();
-  const float share = 1.0f / tile.sequence_keys();
-
+template <class Element, int kHeadSize, class Rows>
+JAX_ATTN_DEVICE void summarise_patch(const Rows& keys, const Rows& values, int sequence_keys,
+                                     Summary (&own)[kPatchChannels]) {
   // Any vector may be taken from all keys, so a long sequence has the mean of one in each patch.
   constexpr int kLeastKeysToSample = 2048;
-  const bool samples = tile.sequence_keys() >= kLeastKeysToSample;
-  const float key_share = samples ? 1.0f / (tile.sequence_keys() / kChunkTerms) : share;
+  const bool samples = sequence_keys >= kLeastKeysToSample;
+  const float share = 1.0f / sequence_keys;
+  const float key_share = samples ? 1.0f / (sequence_keys / kChunkTerms) : share;
 
-  Summary own[kPatchChannels];
-  warp::Run<Element, kPatchChannels> own_values[kChunkTerms];
-#pragma unroll
-  for (int index = 0; index < kChunkTerms; ++index)
-    own_values[index] =
-        warp::load_run<kPatchChannels>(values, patch.key(index), patch.first_channel);
+  const ValuePatch<Element, kHeadSize> patch(values);
 #pragma unroll 4
   for (int index = 0; index < (samples ? 1 : kChunkTerms); ++index) {
-    const auto key = warp::load_run<kPatchChannels>(keys, patch.key(index), patch.first_channel);
+    const auto key = keys.template load<kPatchChannels>(patch.key(index), patch.first_channel);
 #pragma unroll
     for (int i = 0; i < kPatchChannels; ++i) own[i].key_mean += key[i] * key_share;
   }
 #pragma unroll
   for (int index = 0; index < kChunkTerms; ++index) {
-    if (!values.rows.contains(patch.key(index))) continue;
+    if (!values.has(patch.key(index))) continue;
 #pragma unroll
     for (int i = 0; i < kPatchChannels; ++i) {
-      const float value = own_values[index][i];
+      const float value = patch.values[index][i];
       include(own[i], {-0.0f, value * share, value, value});
     }
   }
+}
+
+template <class Element, int kHeadSize>
+JAX_ATTN_DEVICE void run_kernel(Summarise<Element, kHeadSize>,
+                                const QuantiserParams<kHeadSize>& params) {
+  const SourceTile<Element, kHeadSize> tile(params, ptx::block_index());
+  if (!tile.is_live()) return;
+  Summary own[kPatchChannels];
+  tile.with_rows([&](const auto& keys, const auto& values) {
+    summarise_patch<Element, kHeadSize>(keys, values, tile.sequence_keys(), own);
+  });
   ptx::shared_storage<SummaryStorage<kHeadSize>>().combine(
       own, params.summaries + tile.index() * kHeadSize);
 }
