@@ -214,7 +214,8 @@ bool with_launcher(Variants variants, const Problem& problem, const BackwardBuff
              (suits_whole_heads<Tiles>(problem, context.device) && has_room(tiles));
     };
     with_variant(variants, fits, [&]<class Tiles>(Tiles tiles) {
-      run(BackwardLauncher<Element, Tiles>(problem, buffers, has_room(tiles), context));
+      const bool is_roomy = Tiles::kTakesWholeHeads || has_room(tiles);  // `fits` has asked those
+      run(BackwardLauncher<Element, Tiles>(problem, buffers, is_roomy, context));
     });
   });
   return true;

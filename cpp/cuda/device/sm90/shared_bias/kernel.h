@@ -23,6 +23,7 @@ class SharedBiasConsumer {
   using Scores = Accumulator<Tiles::kStreamed>;
   using RoundedScores = Operand<Element, Tiles::kStreamed>;
   using Gradient = Accumulator<Tiles::kHeadSize>;
+  using QuerySums = Accumulator<Tiles::kStreamed>;  // dQ, transposed
 
  public:
   using Storage = SharedBiasStorage<Tiles>;
@@ -47,8 +48,6 @@ class SharedBiasConsumer {
  private:
   static constexpr int kHalves = Storage::kHalves;
   static_assert(kHalves == Tiles::kEntries, "a consumer adds one half of the bias's gradient");
-  // With them, products run beside the additions to dQ and to the bias's gradient.
-  static constexpr bool kHasSpareRegisters = Tiles::kHeadSize == 32;
 
   struct Place {
     int head;
@@ -73,19 +72,57 @@ class SharedBiasConsumer {
       const Place place{ptx::uniform(head), ptx::uniform(query)};
       step_ = ptx::uniform(step_);
       shared_.query_pipeline.wait(step_);
-      Products lower, upper;
+      Products lower;
       start_half<0>(lower);
       finish_half<0>(own(task), unmasked, place, lower);
       start_gradients<0>();
-      if constexpr (kHasSpareRegisters) start_half<1>(upper);
-      if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
-      if constexpr (!kHasSpareRegisters) start_half<1>(upper);
-      finish_half<1>(own(task), unmasked, place, upper);
-      if constexpr (!kHasSpareRegisters) start_gradients<1>();
-      finish_step(task, previous = place);
+      const auto add_previous = [&] {
+        if (!ptx::uniform(is_first)) add_bias_gradient(task, previous, step_ - 1);
+      };
+      if constexpr (Tiles::kHeadSize == 32) {
+        finish_step_overlapped(task, unmasked, place, add_previous);
+      } else {
+        finish_step_in_series(task, unmasked, place, add_previous);
+      }
+      previous = place;
     });
     shared_.exchange.await(step_ - 1);
     add_bias_gradient(task, previous, step_ - 1);
+  }
+
+  // The upper half of the keys, dQ, and the previous step's gradient of the bias. Products run
+  // beside both kinds of additions.
+  template <class AddPrevious>
+  JAX_ATTN_DEVICE void finish_step_overlapped(const Task& task, Interval unmasked, Place place,
+                                              AddPrevious add_previous) {
+    Products upper;
+    start_half<1>(upper);
+    add_previous();
+    finish_half<1>(own(task), unmasked, place, upper);
+    QuerySums d_query;
+    start_query_gradient(d_query);
+    start_gradients<1>();
+    finish_products<2>(d_query);
+    shared_.exchange.announce(step_);
+    add_query_gradient(task, place, d_query);
+    finish_gradients();
+  }
+
+  // The same where dK and dV leave no registers for that.
+  template <class AddPrevious>
+  JAX_ATTN_DEVICE void finish_step_in_series(const Task& task, Interval unmasked, Place place,
+                                             AddPrevious add_previous) {
+    add_previous();
+    Products upper;
+    start_half<1>(upper);
+    finish_half<1>(own(task), unmasked, place, upper);
+    start_gradients<1>();
+    QuerySums d_query;
+    start_query_gradient(d_query);
+    finish_products<0>(d_query);
+    shared_.exchange.announce(step_);
+    finish_gradients();
+    add_query_gradient(task, place, d_query);
   }
 
   JAX_ATTN_DEVICE Interval unmasked_queries(const gpu::Task& task) const {
@@ -179,25 +216,22 @@ class SharedBiasConsumer {
         .differentiate(scores, d_weights);
   }
 
-  // dQ comes out transposed. Of a head of 32, only two warps have any.
-  JAX_ATTN_DEVICE void finish_step(const Task& task, Place place) {
+  // Once all four warps have stored their dS.
+  JAX_ATTN_DEVICE void start_query_gradient(QuerySums& d_query) const {
     ptx::fence_async_proxy();
     ptx::named_barrier_sync(1 + consumer_, kWarpgroupThreads);
-    Accumulator<Tiles::kStreamed> d_query;
     start_product<Into::kOverwrite, Tiles::kHeld>(
         d_query, shared_.keys[consumer_].for_scores.columns().unhoisted(),
         shared_.d_scores[Exchange::buffer(step_)][consumer_].rows());
-    if constexpr (kHasSpareRegisters) start_gradients<1>();
-    finish_products<kHasSpareRegisters ? 2 : 0>(d_query);
-    shared_.exchange.announce(step_);
-    if constexpr (!kHasSpareRegisters) finish_gradients();
-    if (is_live(task) && warp_first_row() < Tiles::kHeadSize) {
-      const int first_pair =
-          params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
-      add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
-                     place.first_query < 0);
-    }
-    if constexpr (kHasSpareRegisters) finish_gradients();
+  }
+
+  // Of a head of 32, only two warps have any channels.
+  JAX_ATTN_DEVICE void add_query_gradient(const Task& task, Place place,
+                                          const QuerySums& d_query) const {
+    if (!is_live(task) || warp_first_row() >= Tiles::kHeadSize) return;
+    const int first_pair = params_.scratch.first_pair(problem_, own(task).sequence, 0, place.head);
+    add_query_sums(params_.scratch, d_query, first_pair, place.first_query, 0, 0,
+                   place.first_query < 0);
   }
 
   JAX_ATTN_DEVICE void finish_gradients() {
