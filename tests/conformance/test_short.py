@@ -1,5 +1,6 @@
 """Short sequences, few keys, and a bias that a large batch shares. GPUs have kernels for each."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -46,10 +47,15 @@ def test_options(backend, name, length):
     assert_right(Case.draw(5, length, length, **options_for(length)[name]))
 
 
-@pytest.mark.parametrize("length", [16, 60, 128])
-def test_data_as_in_models(backend, length):
-    assert_right(Case.draw(2, length, length, is_causal=True).as_in_models(*MODEL_TRAITS))
-    assert_offset_costs_nothing(draw(2, length, length, is_causal=True))
+def assert_right_as_in_models(*sizes, **options):
+    assert_right(Case.draw(*sizes, **options).as_in_models(*MODEL_TRAITS))
+    assert_offset_costs_nothing(draw(*sizes, **options))
+
+
+@pytest.mark.parametrize("head_size", [32, 64, 128])
+@pytest.mark.parametrize("length", [16, 60, 77, 128])
+def test_data_as_in_models(backend, length, head_size):
+    assert_right_as_in_models(2, length, length, 2, 2, head_size, is_causal=True)
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
@@ -57,6 +63,14 @@ def test_data_as_in_models(backend, length):
 def test_many_queries_on_few_keys(backend, keys, key_heads, reproducible):
     """Blocks share out the queries, and add up dK and dV."""
     assert_right(Case.draw(1, 2500, keys, 2, key_heads, reproducible=reproducible))
+
+
+def repeated(options, copies):
+    """Those of a batch of two, for so many copies of it."""
+    return {
+        name: np.tile(x, copies) if np.shape(x) == (2,) and name != "local_window_size" else x
+        for name, x in options.items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -73,11 +87,46 @@ def test_many_queries_on_few_keys(backend, keys, key_heads, reproducible):
 def test_whole_heads(backend, head_size, options):
     """Six key heads fill the simulated GPU twice, and a real one needs many more."""
     copies = 22 if backend.is_gpu else 1
-    own = {
-        name: np.tile(x, copies) if np.shape(x) == (2,) and name != "local_window_size" else x
-        for name, x in options.items()
-    }
-    assert_right(Case.draw(2 * copies, 201, 270, 6, 3, head_size, **own))
+    assert_right(Case.draw(2 * copies, 201, 270, 6, 3, head_size, **repeated(options, copies)))
+
+
+@pytest.mark.parametrize("head_size", [64, 72, 88, 128])
+def test_whole_heads_as_in_models(backend, head_size):
+    """On Hopper these 210 keys take the narrow tiles forward, and heads of 72 those of 80."""
+    assert_right_as_in_models(44 if backend.is_gpu else 2, 250, 210, 3, 3, head_size)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True, "sinks": np.arange(8, dtype=np.float32)},
+        {"local_window_size": (20, 0), "query_offset": np.int32([-40, 100])},
+        {"query_seq_lengths": np.int32([0, 33]), "key_value_seq_lengths": np.int32([70, 129])},
+    ],
+    ids=["causal", "queries that see nothing", "lengths"],
+)
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize(("queries", "keys"), [(142, 142), (50, 250)])
+def test_groups_whose_queries_fill_half_a_tile(backend, queries, keys, head_size, options):
+    """With enough work for every multiprocessor, a block on Hopper takes two of their heads."""
+    copies = 20 if backend.is_gpu else 1
+    case = Case.draw(2 * copies, queries, keys, 8, 2, head_size, **repeated(options, copies))
+    assert_right(case, case.run_forward())
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+@pytest.mark.parametrize("keys", [150, 250])
+def test_such_groups_as_in_models(backend, keys, head_size):
+    assert_right_as_in_models(40 if backend.is_gpu else 2, 60, keys, 4, 2, head_size)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size"), [(180, 180, 64), (380, 77, 64), (116, 116, 96)]
+)
+def test_tiles_for_small_heads_as_in_models(backend, queries, keys, head_size, is_causal):
+    batch = 44 if backend.is_gpu else 1
+    assert_right_as_in_models(batch, queries, keys, 3, 3, head_size, is_causal=is_causal)
 
 
 def tiny_sequences(longest, seed):
@@ -112,3 +161,12 @@ def test_a_pack_of_tiny_sequences(backend, longest, has_own_keys):
 def test_a_bias_that_the_batch_shares(backend, head_size, batch, key_heads, options):
     bias = normal(8, (2, 75, 136), "bfloat16")
     assert_right(Case.draw(batch, 75, 136, 2, key_heads, head_size, bias=bias, **options))
+
+
+@pytest.mark.parametrize("head_size", [32, 64])
+def test_a_shared_bias_as_in_models(backend, head_size):
+    """As T5's: it falls with the distance, and is large for some distances."""
+    distances = abs(np.arange(75)[:, None] - np.arange(136))
+    table = 3 * normal(8, (2, 136), "float32") - np.log1p(np.arange(136))
+    bias = table[:, distances].astype(jnp.bfloat16)
+    assert_right_as_in_models(6, 75, 136, 2, 2, head_size, bias=bias)

@@ -37,13 +37,15 @@ def candidates_of(head, dtype, precision):
 
     yield from (shapes(70, 136, 1, features, trains=True) for features in FEATURES)
     yield shapes(70, 100, 1, trains=True)  # the narrow tiles
-    yield shapes(70, 120, 1)  # and keys that just fill a wide one
+    yield from (shapes(70, keys, 1) for keys in (77, 120))  # narrower ones, and a wide one
+    yield from (shapes(60, keys, 8) for keys in (77, 120))  # two heads in a block
     yield from (shapes(20, keys, 1, trains=True) for keys in (12, 24, 48, 77))  # few keys
     yield shapes(40, 136, 4, trains=True, own_keys=True)  # whole heads
     yield dataclasses.replace(shapes(24, 136, 1, "bias", trains=True), batch=5)  # which they share
     yield shapes(70, 136, 1, "tangent")
     yield shapes(256, 136, 8, trains=True)  # a group that is split between blocks
     yield from (shapes(190, 72, 4, features) for features in ("", "bias"))  # three consumers
+    yield from (shapes(190, keys, 4) for keys in (90, 120))  # and their wider tiles
     yield from (shapes(rows, 2100, 1) for rows in (30, 190))  # split keys
     yield shapes(190, 2100, 5, own_keys=True)  # both
     yield shapes(500, 1030, 2)  # blocks in pairs

@@ -1,5 +1,7 @@
 """The real dispatch and launch code, on devices and under timings that no machine here has."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -99,10 +101,53 @@ def test_blocks_work_in_pairs_where_that_pays(pairing):
 @pytest.mark.parametrize("head_size", [64, 96])
 @pytest.mark.parametrize(("queries", "consumers"), [(380, 3), (250, 2)])
 def test_a_third_consumer_only_where_it_has_rows(head_size, queries, consumers):
-    case = Case.draw(1, queries, 300, 3, 1, head_size, is_causal=True)
+    case = Case.draw(1, queries, 380, 3, 1, head_size)
     with simulated_gpu():
         (launch,) = backend.launches_of(lambda: assert_right(case, case.run_forward()))
     assert launch["threads"] == 128 * (1 + consumers)
+
+
+@pytest.mark.parametrize("head_size", [64, 128])
+@pytest.mark.parametrize(
+    ("queries", "keys", "group", "is_causal", "tiles"),
+    [
+        (128, 256, 2, False, set()),
+        (128, 210, 2, False, {"Narrow"}),
+        (250, 250, 1, True, set()),
+        (128, 160, 2, False, {"Narrowest"}),
+        (60, 256, 2, False, {"TwoHeads"}),
+        (60, 256, 3, False, set()),  # a block would have heads of two groups
+        (142, 142, 4, True, {"TwoHeads", "Narrowest"}),
+        (100, 40, 1, False, {"Narrowest"}),
+        (40, 40, 2, False, {"TwoHeads", "Narrowest"}),
+        (40, 40, 1, False, {"few_keys"}),
+        (100, 32, 1, False, {"few_keys"}),
+    ],
+)
+def test_a_short_sequence_takes_the_tiles_that_waste_least(
+    queries, keys, group, is_causal, tiles, head_size
+):
+    case = Case.draw(1, queries, keys, 2 * group, 2, head_size, is_causal=is_causal)
+    with simulated_gpu(multiprocessors=1):
+        kernel = kernels_of(lambda: assert_right(case, case.run_forward()))
+    assert set(re.findall("Narrowest|Narrow|TwoHeads|few_keys", kernel)) == tiles
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "head_size", "tiles"),
+    [
+        (180, 180, 64, "Forward64Narrow<96>"),
+        (380, 77, 64, "Forward64Narrow<80>"),
+        (380, 250, 64, "Forward64,"),
+        (116, 116, 80, "Forward80Short"),
+        (116, 116, 96, "Forward96Short"),
+        (180, 180, 96, "Forward96,"),
+    ],
+)
+def test_small_heads_have_more_tiles_to_choose_from(queries, keys, head_size, tiles):
+    case = Case.draw(1, queries, keys, 1, 1, head_size)
+    with simulated_gpu(multiprocessors=1):
+        assert tiles in kernels_of(lambda: assert_right(case, case.run_forward()))
 
 
 @pytest.mark.parametrize(

@@ -74,13 +74,15 @@ inline bool may_split_tail(const WorkList& work, const Problem& problem, int wor
          (is_even || work.schedule.size() < workers);
 }
 
+inline constexpr int kMinKeysOfPart = 512;  // on average; fewer do not pay for their merge
+
+inline bool has_keys_to_split(const Problem& problem) { return problem.keys >= 2 * kMinKeysOfPart; }
+
 // Splits the last wave where that pays (core/tail_split.h), for a kernel of which the device holds
 // `workers` blocks. Returns where the parts are to go, which take at most `max_rows`.
 inline PartialResults split_tail(WorkList& work, const Problem& problem, TileShape shape,
                                  int workers, int64_t max_rows, Workspace& workspace) {
-  constexpr int kMinKeysOfPart = 512;  // on average; fewer do not pay for their merge
-
-  if (!may_split_tail(work, problem, workers) || problem.keys < 2 * kMinKeysOfPart) return {};
+  if (!may_split_tail(work, problem, workers) || !has_keys_to_split(problem)) return {};
 
   const Visibility band = problem.static_visibility();
   const int64_t items =

@@ -40,6 +40,7 @@ struct Heads {
   static constexpr int kHeadSize = kHeadSizeT, kValueSize = kValueSizeT;
   static constexpr Side kSide = Side::kQueries;  // that is held
   static constexpr int kClusterBlocks = 1;
+  static constexpr int kBlockHeads = 1;  // that share the held rows of a block
   static constexpr bool kStagesBias = false, kCentresKeys = false, kTakesWholeHeads = false;
 };
 
@@ -52,7 +53,7 @@ struct Variant : Tiles {
   static constexpr bool kSplitsTail = false;
 
   JAX_ATTN_INLINE static constexpr gpu::TileShape shape() {
-    return {Tiles::kSide, Tiles::kHeld, Tiles::kStreamed};
+    return {Tiles::kSide, Tiles::kHeld / Tiles::kBlockHeads, Tiles::kStreamed};
   }
 };
 

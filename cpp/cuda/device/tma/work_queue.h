@@ -79,10 +79,12 @@ class WorkQueue : public TaskQueue<gpu::Task, 4> {
     const int run = run_of<Tiles>(list);
     for (int index = ptx::block_index() * run; index < size;
          index = (index + 1) % run ? index + 1 : claim_next(work) * run) {
-      const gpu::Task task = Tiles::kSplitsTail
-                                 ? list.task_or_part<false>(problem, Tiles::shape(), index)
-                                 : list.task<Tiles::kMayHaveMap>(problem, Tiles::shape(), index);
+      gpu::Task task = Tiles::kSplitsTail
+                           ? list.task_or_part<false>(problem, Tiles::shape(), index)
+                           : list.task<Tiles::kMayHaveMap>(problem, Tiles::shape(), index);
       if (!task.exists(Tiles::kSide)) continue;
+      // Heads that share a block take each step together.
+      if constexpr (requires { Tiles::kBlockHeads; }) task.steps /= Tiles::kBlockHeads;
       const gpu::Task& stored = push(item, task);
       ++item;
       // With a map, or with the many panels of the widest tiles, the producer has no registers for

@@ -47,6 +47,14 @@ bool can_sum_bias(const Problem& problem, const BiasGradient& d_bias) {
          (d_bias.shape.heads == 1 || problem.group_size() == 1);
 }
 
+// Beyond 32 keys and channels, Hopper's forward kernel is faster if both its consumers have rows.
+bool loses_to_sm90(const Problem& problem, const Context& context) {
+  const int block_heads = problem.group_size() % 2 == 0 ? 2 : 1;
+  return runs(kSm90, context.device, context.chosen_family) && Plain::serves(problem) &&
+         !problem.is_packed() && lesser(problem.keys, problem.widest_head()) > 32 &&
+         problem.queries > sm90::kWarpgroupRows / block_heads;
+}
+
 // What the backward kernels of the two families differ in.
 struct BackwardLoop {
   int tile;
@@ -108,7 +116,7 @@ bool launch_backward(const Problem& problem, const BackwardBuffers& buffers, Con
 bool few_keys_forward(const Problem& problem, const ForwardBuffers& buffers, Context context) {
   // The decoding kernel takes a group's heads together, and reads nothing that a mask hides whole.
   const bool is_decoding = suits_decoding(problem) && 2 * problem.queries <= problem.keys;
-  if (!is_offered(context) || is_decoding) return false;
+  if (!is_offered(context) || is_decoding || loses_to_sm90(problem, context)) return false;
   return with_first(
       ForwardVariants{}, [&]<class Tiles>(Tiles) { return fits<Tiles>(problem); },
       [&]<class Tiles>(Tiles) {

@@ -1,5 +1,7 @@
 // Chooses among the variants of the Hopper forward kernel, and launches one.
 
+#include <algorithm>
+#include <cmath>
 #include <type_traits>
 
 #include "cuda/device/sm90/forward/config.h"
@@ -13,24 +15,22 @@ namespace {
 
 using namespace sm90;
 
-// With fewer, neither pairs of blocks nor a split of the last wave gain much.
-constexpr int kLongKeys = 1024;
-
-// TMA cannot repeat a row of the bias.
+// The heads of a block must share their keys, and TMA cannot repeat a row of the bias.
 template <class Tiles>
 bool fits(const Problem& problem) {
-  return holds<Tiles>(problem) &&
+  return holds<Tiles>(problem) && problem.group_size() % Tiles::kBlockHeads == 0 &&
          (!Tiles::kStagesBias ||
           (problem.has_aligned_bias() && problem.bias.shape.rows == problem.queries));
 }
 
 // The rows, real or not, that the busiest multiprocessor computes. Tiles decide the last bits, so a
 // reproducible call counts those of one head, whatever the batch.
-int64_t rows_in_series(const Problem& problem, int query_tile, const Device& device) {
+int64_t rows_in_series(const Problem& problem, int query_tile, const Device& device,
+                       int block_heads = 1) {
   const int64_t tiles = TileSlots{problem, Side::kQueries, query_tile}.live_count();
   if (problem.reproducible) return tiles * query_tile;
-  return ceil_div(tiles * problem.batch * problem.query_heads, int64_t{device.multiprocessors}) *
-         query_tile;
+  const int64_t items = tiles * all_heads(problem) / block_heads;
+  return ceil_div(items, int64_t{device.multiprocessors}) * query_tile * block_heads;
 }
 
 bool suits_three_consumers(const Problem& problem, const Device& device) {
@@ -38,10 +38,30 @@ bool suits_three_consumers(const Problem& problem, const Device& device) {
          rows_in_series(problem, 2 * kWarpgroupRows, device) * kThirdConsumerGain;
 }
 
+// Over an even sample of the tiles of queries.
+double mean_steps(const Problem& problem, gpu::TileShape shape) {
+  constexpr int kMostSamples = 16;
+  const Visibility band = problem.static_visibility();
+  const int64_t tiles = ceil_div(problem.queries, shape.held);
+  const int samples = lesser<int64_t>(tiles, kMostSamples);
+  double steps = 0;
+  for (int i = 0; i < samples; ++i) {
+    const int tile = (2 * i + 1) * tiles / (2 * samples);
+    const Interval keys = band.seen_by_any(Interval::of_size(tile * shape.held, shape.held));
+    steps += ceil_div(keys.size(), shape.streamed);
+  }
+  return steps / samples;
+}
+
+// It follows the scores that are computed, hidden or not. The constants were fitted on an H100.
 template <class Tiles>
-bool suits_narrow_tiles(const Problem& problem) {
-  return ceil_div(problem.keys, Narrow<Tiles>::kStreamed) ==
-         ceil_div(problem.keys, Tiles::kStreamed);
+double relative_time(const Problem& problem, const Device& device) {
+  constexpr int kKeysOfAStep = 16;        // what a step costs besides its keys
+  constexpr int kChannelsOfAScore = 256;  // and a score besides its products
+  constexpr float kGain = ForwardRoles<Tiles>::kConsumers == 3 ? kThirdConsumerGain : 1;
+  return rows_in_series(problem, Tiles::shape().held, device, Tiles::kBlockHeads) *
+         mean_steps(problem, Tiles::shape()) * (Tiles::kStreamed + kKeysOfAStep) *
+         (Tiles::kHeadSize + kChannelsOfAScore) / kGain;
 }
 
 bool has_keys_for_every_query(const Problem& problem) {
@@ -66,12 +86,12 @@ double scores_computed(const Problem& problem, int tile) {
 // For blocks that hold `tile` queries each. It is false where no pairing pays.
 Pairing choose_pairing(const Problem& problem, int tile, int multiprocessors) {
   // Shorter work does not reach the power limit, and loses 1 or 2% to waiting for a partner.
-  constexpr int kMinWaves = 2;
+  constexpr int kMinWaves = 2, kMinKeys = 1024;
   constexpr double kMaxWaste = 0.02;
 
   const int64_t items = all_heads(problem) * ceil_div(problem.queries, tile);
   if (multiprocessors < 2 || items < kMinWaves * multiprocessors) return {};
-  if (!has_keys_for_every_query(problem) || typical_keys(problem, tile) < kLongKeys) return {};
+  if (!has_keys_for_every_query(problem) || typical_keys(problem, tile) < kMinKeys) return {};
 
   // Heads of a group see just the same keys, but only rows can have their last wave split.
   // Taller items move the tiles of keys, and so the last bits.
@@ -103,22 +123,29 @@ class ForwardLauncher {
       kIsPaired<Tiles> || contains<Splitting<Tiles>>(PlainForwardVariants{});
 
   void run_without_features() {
+    const bool is_short = !problem_.is_packed() && !gpu::has_keys_to_split(problem_);
     const bool is_tall = suits_three_consumers(problem_, context_.device);
     if (fits<Variant<Forward64>>(problem_)) {
-      if (is_tall) return run_with<Variant<Forward64>>();
-      if (suits_narrow_tiles<Forward64Short>(problem_))
-        return run_with<Variant<Narrow<Forward64Short>>>();
-      return run_with<Variant<Forward64Short>>();
+      if (is_short) return run_with_fastest(ShortVariants64{});
+      return is_tall ? run_with<Variant<Forward64>>() : run_with<Variant<Forward64Short>>();
     }
-    if (fits<Variant<Forward96>>(problem_) && is_tall) return run_with<Variant<Forward96>>();
-    if (fits<Variant<Forward80Short>>(problem_) && problem_.keys < kLongKeys)
-      return run_with<Variant<Forward80Short>>();
     if (fits<Variant<Forward128>>(problem_)) {
-      if (suits_narrow_tiles<Forward128>(problem_)) return run_with<Variant<Narrow<Forward128>>>();
+      if (is_short) return run_with_fastest(ShortVariants128{});
+      if (fits<Variant<Forward96>>(problem_) && is_tall) return run_with<Variant<Forward96>>();
       return run_in_pairs_if_that_pays<Variant<Forward128>>();
     }
     if (fits<Variant<Forward192>>(problem_)) return run_with<Variant<Forward192>>();
+    if (is_short) return run_with_fastest(ShortVariants256{});
     run_in_pairs_if_that_pays<Variant<Forward256>>();
+  }
+
+  template <class... Tiles>
+  void run_with_fastest(TypeList<Tiles...> variants) {
+    const double times[] = {fits<Tiles>(problem_) ? relative_time<Tiles>(problem_, context_.device)
+                                                  : INFINITY...};
+    int skipped = std::ranges::min_element(times) - times;
+    with_variant(
+        variants, [&](auto) { return skipped-- == 0; }, [&]<class Own>(Own) { run_with<Own>(); });
   }
 
   template <class Tiles>
@@ -131,12 +158,13 @@ class ForwardLauncher {
   void run_with() {
     const gpu::TileShape shape = pairing_.shape_of_item(Tiles::shape());
     const int token_bytes = (problem_.head_size + problem_.value_head_size) * kElementBytes;
-    gpu::WorkList list = make_work_list(problem_,
-                                        {.shape = shape,
-                                         .token_bytes = token_bytes,
-                                         .heads_per_item = pairing_.heads_per_item(),
-                                         .blocks_per_item = Tiles::kClusterBlocks},
-                                        context_);
+    gpu::WorkList list =
+        make_work_list(problem_,
+                       {.shape = shape,
+                        .token_bytes = token_bytes,
+                        .heads_per_item = pairing_.heads_per_item() * Tiles::kBlockHeads,
+                        .blocks_per_item = Tiles::kClusterBlocks},
+                       context_);
     if constexpr (kMaySplit<Tiles>) {
       const int workers = context_.device.multiprocessors / Tiles::kClusterBlocks;
       const PartialResults partials = split_tail(list, problem_, shape, workers, context_);

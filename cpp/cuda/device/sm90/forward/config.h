@@ -23,21 +23,33 @@ struct Forward64 : ForwardTiles<64> {
   static constexpr int kHeld = 192, kStreamed = 128, kStages = 3, kHeldStages = 2;
 };
 
+// For short sequences that fill those rows, but not those keys.
+template <int kKeys>
+struct Forward64Narrow : ForwardTiles<64> {
+  static constexpr int kHeld = 192, kStreamed = kKeys, kStages = 4, kHeldStages = 3;
+};
+
 // For sequences that would leave much of a 192-row tile empty.
 struct Forward64Short : ForwardTiles<64> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 4, kHeldStages = 2;
 };
 
-// For short sequences that these cover in as many steps, with an eighth less work.
+// A short sequence seldom fills its tiles, and these three may cover it with less to spare.
 template <class Tiles>
 struct Narrow : Tiles {
   static constexpr int kStreamed = 112;
 };
 
-// Vision models have heads of 72 or 80, and often too few tokens for a tile of 192.
-struct Forward80Short : ForwardTiles<80> {
-  static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
-  static constexpr bool kQueryInRegisters = true;
+// Its items are brief, so the room that the keys leave holds the queries of later ones.
+template <class Tiles>
+struct Narrowest : Tiles {
+  static constexpr int kStreamed = 80, kHeldStages = 2 * Tiles::kHeldStages;
+};
+
+// The consumers take the same 64 queries, of two heads that share their keys.
+template <class Tiles>
+struct TwoHeads : Tiles {
+  static constexpr int kBlockHeads = 2;
 };
 
 struct Forward96 : ForwardTiles<96> {
@@ -45,9 +57,17 @@ struct Forward96 : ForwardTiles<96> {
 };
 
 // Queries in registers spare a fifth of the traffic in shared memory, and so some power.
-struct Forward128 : ForwardTiles<128> {
+template <int kHeadSize>
+struct ForwardFromRegisters : ForwardTiles<kHeadSize> {
   static constexpr int kHeld = 128, kStreamed = 128, kStages = 3, kHeldStages = 1;
   static constexpr bool kQueryInRegisters = true;
+};
+struct Forward128 : ForwardFromRegisters<128> {};
+
+// Vision models have heads of 72 to 96, and often too few tokens for a tile of 192.
+struct Forward80Short : ForwardFromRegisters<80> {};
+struct Forward96Short : ForwardFromRegisters<96> {
+  static constexpr int kStages = 2, kHeldStages = 2;
 };
 
 // Leaves those registers to the features.
@@ -105,14 +125,36 @@ struct Pairing {
   }
 };
 
-// Without features, the launcher chooses among these by the call's sizes.
+// How far a consumer's share of a task lies from the first's.
+template <class Tiles>
+struct ConsumerShare {
+  int rows;
+  int heads;
+
+  JAX_ATTN_INLINE explicit ConsumerShare(int consumer)
+      : rows(Tiles::kBlockHeads > 1 ? 0 : consumer * kWarpgroupRows),
+        heads(Tiles::kBlockHeads > 1 ? consumer : 0) {}
+};
+
+// Without features, a short sequence takes whichever of these is cheapest, and the first in a tie.
+template <class... Tiles>
+using Variants = TypeList<Variant<Tiles>...>;
+template <class Tiles>
+using CoversOf =
+    Variants<Tiles, Narrow<Tiles>, Narrowest<Tiles>, TwoHeads<Tiles>, TwoHeads<Narrowest<Tiles>>>;
+using ShortVariants64 = decltype(Variants<Forward64, Forward64Narrow<96>, Forward64Narrow<80>>{} +
+                                 CoversOf<Forward64Short>{});
+using ShortVariants128 =
+    decltype(Variants<Forward80Short, Forward96, Forward96Short>{} + CoversOf<Forward128>{});
+using ShortVariants256 = Variants<Forward256, TwoHeads<Forward256>>;
+
+// Those, and what the other calls take.
 using PlainForwardVariants =
-    TypeList<Variant<Forward64>, Splitting<Variant<Forward64>>, Variant<Forward64Short>,
-             Splitting<Variant<Forward64Short>>, Variant<Narrow<Forward64Short>>,
-             Variant<Forward80Short>, Variant<Forward96>, Splitting<Variant<Forward96>>,
-             Variant<Forward128>, Splitting<Variant<Forward128>>, Paired<Variant<Forward128>>,
-             Variant<Narrow<Forward128>>, Variant<Forward192>, Splitting<Variant<Forward192>>,
-             Variant<Forward256>, Splitting<Variant<Forward256>>, Paired<Variant<Forward256>>>;
+    decltype(ShortVariants64{} + ShortVariants128{} + ShortVariants256{} + Variants<Forward192>{} +
+             TypeList<Splitting<Variant<Forward64>>, Splitting<Variant<Forward64Short>>,
+                      Splitting<Variant<Forward96>>, Splitting<Variant<Forward128>>,
+                      Splitting<Variant<Forward192>>, Splitting<Variant<Forward256>>,
+                      Paired<Variant<Forward128>>, Paired<Variant<Forward256>>>{});
 
 // With features, a call takes the first that fits it.
 using FeaturedForwardVariants =

@@ -11,6 +11,7 @@
 #include "cuda/device/warp/online_softmax.h"
 
 #include <cstdint>
+#include <type_traits>
 
 namespace jax_attn::sm90 {
 
@@ -61,7 +62,7 @@ class ForwardProducts {
   JAX_ATTN_DEVICE int key_stage() const { return shared_.key_pipeline.stage(key_item_); }
 
   // Of this consumer, and of this warp.
-  JAX_ATTN_DEVICE int first_row() const { return consumer_ * kWarpgroupRows; }
+  JAX_ATTN_DEVICE int first_row() const { return ConsumerShare<Tiles>(consumer_).rows; }
   JAX_ATTN_DEVICE int first_in_tile() const { return first_row() + warp_first_row(); }
 
   Storage& shared_;
@@ -175,7 +176,7 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
     if (Tiles::kSplitsTail && ptx::uniform(task.is_part())) {
       warp::store_part(problem_, params_.partials, task, first_in_tile(), softmax, out);
     } else {
-      const warp::ForwardResult<Element> result(problem_, params_.buffers, task,
+      const warp::ForwardResult<Element> result(problem_, params_.buffers, with_own_head(task),
                                                 task.first_row + first_in_tile(), softmax);
       if constexpr (!Tiles::kSplitsTail) await_output();
       result.store_output(out);
@@ -185,6 +186,18 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
  private:
   using ScoreTile = warp::ScoreTile<Scores, Side::kQueries>;
   using StagedBias = OnlyIf<Tiles::kStagesBias, Operand<Element, Tiles::kStreamed>>;
+
+  // Without features, only a result depends on the head.
+  static_assert(Tiles::kBlockHeads == 1 || std::is_same_v<Features, Plain>);
+  JAX_ATTN_DEVICE decltype(auto) with_own_head(const gpu::Task& task) const {
+    if constexpr (Tiles::kBlockHeads == 1) {
+      return task;  // which stays in shared memory
+    } else {
+      gpu::Task own = task;
+      own.head += ConsumerShare<Tiles>(consumer_).heads;
+      return own;
+    }
+  }
 
   // Returns the bias, if that came with the keys.
   template <int kStillRunning>

@@ -128,8 +128,9 @@ class ForwardProducer {
   }
 
   JAX_ATTN_DEVICE Corner query_corner(const gpu::Task& task, int consumer) const {
-    return corner_of(params_.problem, task.sequence, Side::kQueries, task.head,
-                     task.first_row + consumer * kWarpgroupRows);
+    const ConsumerShare<Tiles> share(consumer);
+    return corner_of(params_.problem, task.sequence, Side::kQueries, task.head + share.heads,
+                     task.first_row + share.rows);
   }
 
   JAX_ATTN_DEVICE void prefetch_queries(const gpu::Task& task) const {
