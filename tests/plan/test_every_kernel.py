@@ -1,7 +1,7 @@
 """Runs every instantiation of an attention kernel in the simulator, in every sample of the suite.
 
 The plan says which kernels a call launches, so a few calls that reach them all can be picked from
-thousands. Which few those are changes with the commit.
+thousands. Which few those are changes with the commit, and `--full` runs them all.
 """
 
 import dataclasses
@@ -81,8 +81,11 @@ def candidates():
 
 
 @functools.cache
-def cover():
-    """Greedily: each next call is the one with the most new kernels for its cost."""
+def launches_by_call():
+    """Of the calls that run in kernels alone.
+
+    A tangent that takes plain JAX reads no result of the forward kernel, so XLA drops that kernel.
+    """
     launched = {}
     for shapes in candidates():
         calls = [shapes.call(operation) for operation in shapes.operations]
@@ -91,23 +94,32 @@ def cover():
             plans = [
                 device.plan(x.operation, x.described({"family": np.int32(gpu[2])})) for x in calls
             ]
-            launched[gpu, shapes] = {name for plan in plans for name in plan.launches}
+            if not any(plan.refusal for plan in plans):
+                launched[gpu, shapes] = {name for plan in plans for name in plan.launches}
+    return launched
 
+
+@functools.cache
+def cover():
+    """Greedily: each next call is the one with the most new kernels for its cost."""
+    launched = launches_by_call()
     rng = random.Random(sampling.seed())
     costs = {
         (gpu, x): rng.uniform(1, 2) * (1 + x.queries * x.keys * x.heads / 1e5)
         for gpu, x in launched
     }
-    chosen, missing = {}, set().union(*launched.values())
+    chosen, missing = set(), set().union(*launched.values())
     while missing:
         best = max(launched, key=lambda key: len(launched[key] & missing) / costs[key])
-        chosen[best] = launched[best] & missing
+        chosen.add(best)
         missing -= launched[best]
     return chosen
 
 
 @pytest.mark.parametrize(
-    ("gpu", "shapes"), cover(), ids=lambda x: f"sm{x[0]}" if type(x) is tuple else str(x)
+    ("gpu", "shapes"),
+    [pytest.param(*x, marks=() if x in cover() else pytest.mark.full) for x in launches_by_call()],
+    ids=lambda x: f"sm{x[0]}" if type(x) is tuple else str(x),
 )
 def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
     capability, multiprocessors, family = gpu
@@ -123,6 +135,8 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
         elif "pages" in shapes.features:
             _, queries, keys, *sizes, value_size, dtype = shapes.sizes
             more = {"dtype": dtype, "formats": [shapes.cache_format] * 2}
+            if "highest" in shapes.features:
+                more["precision"] = "highest"
             if "latent" in shapes.features:
                 more["value_size"] = value_size
             else:
@@ -141,7 +155,7 @@ def test_simulated_kernels_are_right(gpu, shapes, request, monkeypatch):
             assert_right(case, None if shapes.trains else case.run_forward())
         planned = [name for plan in backend.planned for name in plan.launches]
         assert simulator.library().launches() == len(planned)
-    assert cover()[gpu, shapes] <= set(planned)
+    assert launches_by_call()[gpu, shapes] == set(planned)
 
 
 def test_simulated_calls_reach_every_kernel_that_is_compiled():
@@ -150,4 +164,4 @@ def test_simulated_calls_reach_every_kernel_that_is_compiled():
     of_attention = {
         name for name in compiled if not re.search("Swiglu|Activate|probes::|Append", name)
     }
-    assert set().union(*cover().values()) == of_attention
+    assert set().union(*map(launches_by_call().get, cover())) == of_attention
