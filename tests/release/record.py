@@ -4,6 +4,7 @@ Run `python -m tests.release.record FOLDER` in a checkout of the release, built 
 The results of its GPU programs come from the simulator and the interpreter.
 """
 
+import argparse
 import functools
 import inspect
 import json
@@ -15,6 +16,8 @@ import numpy as np
 
 import jax_attn
 from jax_attn import FallbackWarning
+from jax_attn._cli import check
+from jax_attn._cli.bench import command as bench
 from tests.cases import normal
 from tests.sim.backend import simulated_gpu
 from tests.sim.cdna.backend import interpreted_gpu
@@ -202,6 +205,18 @@ def signatures():
     }
 
 
+def flags():
+    """Of the commands, each with the choices that it lists."""
+    found = {}
+    for name, command in {"check": check, "bench": bench}.items():
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        for action in parser._actions:
+            for flag in action.option_strings or [action.dest]:
+                found[f"{name} {flag}"] = list(action.choices or ())
+    return found
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     folder.mkdir(exist_ok=True)
@@ -210,3 +225,4 @@ if __name__ == "__main__":
     np.savez_compressed(folder / "weights.npz", **record_weights())
     np.savez_compressed(folder / "caches.npz", **record_caches())
     (folder / "signatures.json").write_text(json.dumps(signatures(), indent=1) + "\n")
+    (folder / "flags.json").write_text(json.dumps(flags(), indent=1) + "\n")

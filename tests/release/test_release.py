@@ -124,3 +124,10 @@ def test_public_signatures(release):
         assert present[name][: len(positional)] == positional, name
         assert set(old) <= set(present[name]), name
         assert all("=" in x for x in set(present[name]) - set(old)), name
+
+
+@for_each_release
+def test_flags_of_the_commands(release):
+    present = record.flags()
+    for flag, choices in json.loads((release / "flags.json").read_text()).items():
+        assert set(choices) <= set(present[flag]), flag

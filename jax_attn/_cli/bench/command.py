@@ -50,14 +50,16 @@ _BY_DEFAULT: dict[str, _Workloads] = {
     "cpu": CPU_WORKLOADS + CPU_DECODING,
 }
 _GROUPS: dict[str, _Workloads] = {
-    "random": RANDOM_WORKLOADS,
+    "random": RANDOM_WORKLOADS[-12:],
     "short": GPU_SHORT,
     "tangents": GPU_TANGENTS,
     "serving": GPU_SERVING,
     "patterns": GPU_PATTERNS,
     "wide": GPU_WIDE + GPU_LATENT,
 }
-_WORKLOADS = {w.name: w for own in (*_BY_DEFAULT.values(), *_GROUPS.values()) for w in own}
+_WORKLOADS = {
+    w.name: w for own in (*_BY_DEFAULT.values(), RANDOM_WORKLOADS, *_GROUPS.values()) for w in own
+}
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

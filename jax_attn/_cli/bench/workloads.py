@@ -214,24 +214,27 @@ GPU_PATTERNS = (
 
 
 def _random_workload(number: int) -> Workload:
-    """Nobody tuned for these, so they show whether a rule holds beyond the shapes above."""
+    """Shows whether a rule holds beyond the shapes above. A number always draws the same shape."""
     draw = random.Random(number).random  # the one method that Python keeps the same
 
     def one_of(*choices: int) -> int:
         return choices[int(draw() * len(choices))]
 
-    def length() -> int:
-        """From 8 to 16,384, and even, as cuDNN trains at no other length."""
-        return 2 * round(2 ** (2 + 11 * draw()))
+    def length(shortest: int) -> int:
+        """Up to 16,384, and even, as cuDNN trains at no other length."""
+        return 2 * round(shortest * (2**14 / shortest) ** draw() / 2)
 
-    queries, keys = length(), length() if draw() < 1 / 3 else None
-    batch = one_of(2**15, 2**16) // max(queries, keys or 0)
+    if number < 12:  # these are long, and have as many keys as queries
+        queries, keys, tokens = length(256), None, 2**14
+    else:
+        queries, keys, tokens = length(8), length(8) if draw() < 1 / 3 else None, 2**15
+    batch = one_of(tokens, 2 * tokens) // max(queries, keys or 0)
     heads = one_of(8, 12, 16, 24, 32)
     sizes = (batch, queries, heads, heads // one_of(1, 1, 2, 4), one_of(64, 64, 96, 128, 128, 256))
     return Workload(f"random-{number}", *sizes, causal=not keys and draw() < 0.5, key_length=keys)
 
 
-RANDOM_WORKLOADS = tuple(map(_random_workload, range(12, 24)))
+RANDOM_WORKLOADS = tuple(map(_random_workload, range(48)))
 CUDA_VARIANTS = (_LLAMA.variant("sm80", kernels="sm80"),)
 ROCM_VARIANTS = tuple(_WAN.variant(mode, rounding=mode) for mode in ("rtna", "rtz"))
 CPU_WORKLOADS = (
