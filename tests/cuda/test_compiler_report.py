@@ -11,11 +11,7 @@ from tests import toolchain
 CUDA = toolchain.ROOT / "cpp/cuda/lists"
 HOPPER_SOURCES = sorted(CUDA.glob("sm90/*.cu"))
 PORTABLE_SOURCES = [
-    pytest.param(
-        source,
-        marks=[] if source.stem == "all_gradients" else pytest.mark.full,
-        id=str(source.relative_to(CUDA)),
-    )
+    str(source.relative_to(CUDA))
     for folder in ("sm80", "decoding", "passes", "probes")
     for source in sorted(CUDA.glob(f"{folder}/*.cu"))
 ]
@@ -92,11 +88,28 @@ def test_no_spill_in_fp8(source, architecture, major):
 
 
 @pytest.mark.thorough
-@for_each_compiler
+@pytest.mark.parametrize("architecture", ["80", "120"])
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)
+def test_portable_kernels_compile_for_the_oldest_and_the_newest_gpu(source, architecture):
+    """CI builds for Hopper alone. Without the optimiser, ptxas finds in seconds an instruction
+    that another GPU lacks."""
+    compiled = toolchain.compile_cuda(CUDA / source, architecture, 12, ["--Ofast-compile=max"])
+    assert compiled.symbols
+    assert compiled.cubin
+
+
+@pytest.mark.thorough
+@for_each_compiler
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(x, marks=() if x == "sm80/all_gradients.cu" else pytest.mark.full)
+        for x in PORTABLE_SOURCES
+    ],
+)
 def test_portable_kernels_spill_no_tile(source, major):
     """A tile is 128 bytes a thread. Split arithmetic has twice the operands."""
-    report, ptx, _ = toolchain.compile_cuda(source, "80", major)
+    report, ptx, _ = toolchain.compile_cuda(CUDA / source, "80", major)
     arrays = local_arrays_in(ptx)
     assert faults_in(report, lambda name: 256 if SPLIT_ARITHMETIC in name else 120, arrays) == []
 

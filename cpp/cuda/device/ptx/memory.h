@@ -86,6 +86,10 @@ JAX_ATTN_DEVICE void reduce_add(float* address, float value) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
 }
 
+// The floats that one reduction can add. Those of vectors came with Hopper.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr int kReductionWidth = 4;
+
 JAX_ATTN_DEVICE void reduce_add(float2* address, float2 value) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(value.x), "f"(value.y)
                : "memory");
@@ -97,15 +101,21 @@ JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
                : "memory");
 }
 
-// The floats that one reduction can add. Those of vectors came with Hopper.
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-inline constexpr int kReductionWidth = 4;
-
 JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
   reduce_add(reinterpret_cast<float4*>(address), {values[0], values[1], values[2], values[3]});
 }
 #else
 inline constexpr int kReductionWidth = 1;
+
+JAX_ATTN_DEVICE void reduce_add(float2* address, float2 value) {
+  reduce_add(&address->x, value.x);
+  reduce_add(&address->y, value.y);
+}
+
+JAX_ATTN_DEVICE void reduce_add(float4* address, float4 value) {
+  reduce_add(reinterpret_cast<float2*>(address), {value.x, value.y});
+  reduce_add(reinterpret_cast<float2*>(address) + 1, {value.z, value.w});
+}
 
 JAX_ATTN_DEVICE void reduce_add_widest(float* address, const float* values) {
   reduce_add(address, values[0]);
