@@ -2,10 +2,12 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 
-from jax_attn._backends import native
+from jax_attn._backends import native, nvrtc
 from tests import toolchain
 
 CUDA = toolchain.ROOT / "cpp/cuda/lists"
@@ -92,10 +94,16 @@ def test_no_spill_in_fp8(source, architecture, major):
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)
 def test_portable_kernels_compile_for_the_oldest_and_the_newest_gpu(source, architecture):
     """CI builds for Hopper alone. Without the optimiser, ptxas finds in seconds an instruction
-    that another GPU lacks."""
-    compiled = toolchain.compile_cuda(CUDA / source, architecture, 12, ["--Ofast-compile=max"])
-    assert compiled.symbols
-    assert compiled.cubin
+    that another GPU lacks. NVRTC keeps that option for the rest of a process, so it gets its own.
+    """
+    toolchain.folder_in(nvrtc.DISTRIBUTIONS[12], "")
+    code = (
+        "import pathlib, sys; from tools import nvrtc; "
+        "print(len(nvrtc.compile_source(pathlib.Path(sys.argv[1]), sys.argv[2], 12, "
+        "['--Ofast-compile=max']).symbols))"
+    )
+    command = [sys.executable, "-c", code, CUDA / source, architecture]
+    assert int(subprocess.check_output(command, cwd=toolchain.ROOT)) > 0
 
 
 @pytest.mark.thorough
