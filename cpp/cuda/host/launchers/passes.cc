@@ -55,15 +55,20 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
 
   const bool batch_first = shares_large_bias(problem, device);
   const bool streams_keys = side == Side::kQueries;
-  const int64_t bytes = problem.length(other(side)) * request.token_bytes *
-                        (streams_keys ? 1 : request.heads_per_item);
-  int64_t fitting = greater<int64_t>(section_bytes(device) / bytes, 1);
-  if (streams_keys && !batch_first) fitting *= problem.group_size() / request.heads_per_item;
-
-  // Blocks finish together only if the last section outlasts its own longest tile.
   const Visibility band =
       streams_keys ? problem.static_visibility() : problem.static_visibility().transposed();
   const bool is_even = last_rows_see_more(band, true) != last_rows_see_more(band, false);
+
+  // Equal tiles of queries need no sorting, so all that share their keys follow one another. In a
+  // wide section, the queries and results that pass in between would push few keys out of L2.
+  const bool is_unsorted =
+      streams_keys && is_even && !problem.is_packed() && !problem.has_pattern() && !problem.bias;
+  const int64_t bytes = problem.length(other(side)) * request.token_bytes *
+                        (streams_keys ? 1 : request.heads_per_item);
+  int64_t fitting = is_unsorted ? 1 : greater<int64_t>(section_bytes(device) / bytes, 1);
+  if (streams_keys && !batch_first) fitting *= problem.group_size() / request.heads_per_item;
+
+  // Blocks finish together only if the last section outlasts its own longest tile.
   const int wave = device.multiprocessors / request.blocks_per_item;
   const int tiles =
       problem.is_packed() ? ceil_div(problem.length(side), request.shape.held) : slots;
