@@ -26,6 +26,16 @@ def test_off_a_tiles_edge(backend, queries, keys):
     assert_right(Case.draw(1, queries, keys, 1, 1, head_size, is_causal=turn % 2 == 0))
 
 
+@pytest.mark.parametrize("head_size", [64, 96, 128, 256])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_tiles_with_few_queries_among_full_ones(backend, is_causal, head_size):
+    """On Hopper, one or two consumers have no rows there, and still keep in step."""
+    lengths = np.int32([384, 193, 0, 1, 270])
+    options = {"query_seq_lengths": lengths, "is_causal": is_causal, "query_offset": 140}
+    case = Case.draw(5, 384, 530, 1, 1, head_size, **options)
+    assert_right(case, case.run_forward())
+
+
 def test_key_lengths_alone_are_as_sliced_keys(backend):
     lengths = np.array([24, 125])
     case = Case.draw(2, 128, 128, 4, head_size=16, key_value_seq_lengths=lengths)

@@ -81,6 +81,7 @@ LATE_QUERIES = {"is_causal": True, "query_offset": 1000}
 # Batch, queries, keys, heads, key heads and head size; options; blocks a cluster in each launch.
 PAIRINGS = {
     "rows": ((1, 500, 1030, 2, 2, 128), {}, [2]),
+    "rows, of which a consumer has none": ((1, 400, 1030, 2, 2, 128), {}, [2]),
     "rows, with a split tail": ((1, 250, 2100, 5, 5, 128), {}, [2, 1]),
     "heads": ((2, 300, 1300, 4, 2, 128), LATE_QUERIES, [2]),
     "wide heads": ((1, 300, 1300, 4, 1, 256), LATE_QUERIES, [2]),

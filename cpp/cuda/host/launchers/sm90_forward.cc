@@ -124,14 +124,14 @@ class ForwardLauncher {
 
   void run_without_features() {
     const bool is_short = !problem_.is_packed() && !gpu::has_keys_to_split(problem_);
-    const bool is_tall = suits_three_consumers(problem_, context_.device);
+    const auto is_tall = [&] { return suits_three_consumers(problem_, context_.device); };
     if (fits<Variant<Forward64>>(problem_)) {
       if (is_short) return run_with_fastest(ShortVariants64{});
-      return is_tall ? run_with<Variant<Forward64>>() : run_with<Variant<Forward64Short>>();
+      return is_tall() ? run_with<Variant<Forward64>>() : run_with<Variant<Forward64Short>>();
     }
     if (fits<Variant<Forward128>>(problem_)) {
       if (is_short) return run_with_fastest(ShortVariants128{});
-      if (fits<Variant<Forward96>>(problem_) && is_tall) return run_with<Variant<Forward96>>();
+      if (fits<Variant<Forward96>>(problem_) && is_tall()) return run_with<Variant<Forward96>>();
       return run_in_pairs_if_that_pays<Variant<Forward128>>();
     }
     if (fits<Variant<Forward192>>(problem_)) return run_with<Variant<Forward192>>();

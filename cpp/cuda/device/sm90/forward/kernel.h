@@ -44,6 +44,19 @@ class ForwardProducts {
   }
 
  protected:
+  // For a consumer without rows, which only passes on its turns and the tiles.
+  JAX_ATTN_DEVICE void pass_on(int steps, const PingPong<Storage::kConsumers>& ping_pong) {
+#pragma unroll 1
+    for (int left = steps; left > 0; --left) {
+      await_keys();
+      release_keys();
+      ping_pong.wait();
+      ping_pong.signal();
+      shared_.value_pipeline.wait(value_item_);
+      release_values();
+    }
+  }
+
   // `query_tile()` is asked only if the queries are not in registers.
   template <class QueryTile>
   JAX_ATTN_DEVICE void multiply_keys(Scores& scores, QueryTile query_tile) {
@@ -100,9 +113,21 @@ class ForwardOperations : public ForwardProducts<Element, Tiles, ForwardStorage<
   JAX_ATTN_DEVICE ForwardOperations(const Params& params, Storage& shared, int consumer)
       : Products(shared, consumer), params_(params), problem_(params.problem) {}
 
-  // Whether this consumer has anything to multiply, and what it does otherwise.
-  JAX_ATTN_DEVICE bool attends(const gpu::Task& task) const { return ptx::uniform(task.steps) > 0; }
-  JAX_ATTN_DEVICE void sit_out(const gpu::Task&, const PingPong<Storage::kConsumers>&) const {}
+  // Whether this consumer has anything to multiply. In a ragged tile, all its rows may lie before
+  // the sequence.
+  JAX_ATTN_DEVICE bool attends(const gpu::Task& task) const {
+    return ptx::uniform(task.steps > 0 && task.first_row + first_row() + kWarpgroupRows > 0);
+  }
+
+  // What it does otherwise. A task without steps brings no queries.
+  JAX_ATTN_DEVICE void sit_out(const gpu::Task& task,
+                               const PingPong<Storage::kConsumers>& ping_pong) {
+    const int steps = ptx::uniform(task.steps);
+    if (steps == 0) return;
+    query_pipeline().wait(query_item_);
+    query_pipeline().release(query_item_++);
+    this->pass_on(steps, ping_pong);
+  }
 
   // Comes before a task's first `finish_scores`. Returns what turns its results into logits.
   JAX_ATTN_DEVICE float begin(const gpu::Task& task) {

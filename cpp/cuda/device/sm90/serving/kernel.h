@@ -27,18 +27,10 @@ class ServingOperations : public ForwardProducts<Element, Tiles, ServingStorage<
     return ptx::uniform(run.steps > 0 && first_row() < run.rows.size());
   }
 
-  // In decoding the second consumer has no rows. It only passes on its turns and the tiles.
+  // In decoding the second consumer has no rows.
   JAX_ATTN_DEVICE void sit_out(const serving::Run& run,
                                const PingPong<Storage::kConsumers>& ping_pong) {
-#pragma unroll 1
-    for (int left = ptx::uniform(run.steps); left > 0; --left) {
-      this->await_keys();
-      this->release_keys();
-      ping_pong.wait();
-      ping_pong.signal();
-      shared_.value_pipeline.wait(this->value_item_);
-      this->release_values();
-    }
+    this->pass_on(ptx::uniform(run.steps), ping_pong);
   }
 
   // Rows of several heads are no box for TMA, so each warp fetches its own.
