@@ -28,18 +28,20 @@ class BackwardConsumer {
                             shared_.held_pipeline.stage(held_item_));
       step_ = ptx::uniform(step_);  // which ptxas loses sight of in the stores' branches
       end_ = step_ + ptx::uniform(task.steps);
-      if (step_ != end_) {
+      const bool has_steps = step_ != end_;
+      if (has_steps) {
         operations.load_row_values();
         if constexpr (!Tiles::kCentresKeys) shared_.held_pipeline.wait(held_item_);
         shared_.early_pipeline.wait(held_item_);
         if constexpr (Tiles::kOneSided) {
           one_sided_loop(operations);
+        } else if constexpr (Tiles::kTakesWholeHeads) {
+          finish_beside_stores(operations, main_loop(operations));
         } else {
-          main_loop(operations);
+          finish_query_gradient(operations, main_loop(operations));
         }
-        shared_.held_pipeline.release(held_item_++);
       }
-      operations.store_gradients();
+      if (!Tiles::kTakesWholeHeads || !has_steps) operations.store_gradients();
       shared_.queue.pop(item);
     }
   }
@@ -55,8 +57,8 @@ class BackwardConsumer {
   static constexpr bool kHasSecondPart = kQueryGradientParts<Tiles::kHeadSize> == 2;
   static constexpr bool kSharedRows = BackwardShape<Tiles>::kSharedRows;
 
-  // Some or all of dQ trails by a step.
-  JAX_ATTN_DEVICE void main_loop(Operations& operations) {
+  // Some or all of dQ trails by a step. Returns the place of the queries that still lack it.
+  JAX_ATTN_DEVICE QueryPlace main_loop(Operations& operations) {
     typename Operations::EarlierRuns earlier;
     QueryPlace trailing = step<false>(operations, {});
     if constexpr (Tiles::kCentresKeys) shared_.held_pipeline.wait(held_item_);
@@ -69,19 +71,35 @@ class BackwardConsumer {
       operations.end_run(end_ - step_, earlier);
       step_ = ptx::uniform(step_);
     }
+    if constexpr (!kSharedRows) ping_pong_.signal();
+    return trailing;
+  }
 
+  JAX_ATTN_DEVICE void finish_query_gradient(Operations& operations, QueryPlace place) {
     if constexpr (!kSharedRows) {
-      ping_pong_.signal();
       shared_.exchange.await(step_ - 1);
-      add_last_part<FirstPart>(operations, trailing);
+      add_last_part<FirstPart>(operations, place);
     }
-    if constexpr (kHasSecondPart) add_last_part<SecondPart>(operations, trailing);
+    if constexpr (kHasSecondPart) add_last_part<SecondPart>(operations, place);
+    shared_.held_pipeline.release(held_item_++);
+  }
+
+  // The same for whole heads, whose items are brief enough to gain from storing dK and dV
+  // meanwhile.
+  JAX_ATTN_DEVICE void finish_beside_stores(Operations& operations, QueryPlace place) {
+    FirstPart part;
+    operations.prepare_query_gradient(part, place);
+    shared_.exchange.await(step_ - 1);
+    operations.start_query_gradient(step_ - 1, part);
+    operations.store_gradients();
+    finish_products<0>();
+    shared_.held_pipeline.release(held_item_++);
+    operations.add_query_gradient(part, place);
   }
 
   template <class Part>
   JAX_ATTN_DEVICE void add_last_part(Operations& operations, QueryPlace place) {
     Part part;
-    operations.prepare_query_gradient(part, place);
     operations.start_query_gradient(step_ - 1, part);
     finish_products<0>();
     operations.add_query_gradient(part, place);
@@ -243,6 +261,7 @@ class BackwardConsumer {
     start_gradients();
     ping_pong_.signal();
     operations.finish_gradients(step_++);
+    shared_.held_pipeline.release(held_item_++);
   }
 
   JAX_ATTN_DEVICE void release_after_last_weight_gradient() {
