@@ -248,8 +248,8 @@ def test_random_workloads_are_twelve_different_and_fixed():
     drawn = bench._chosen_workloads(["random"])
     assert len({(w.batch, w.length, w.heads) for w in drawn}) == 12
     assert all(w.batch >= 1 and w.heads % w.key_heads == 0 for w in drawn)
-    assert [w.length for w in drawn[:3]] == [98, 1450, 1048]
-    assert [w.keys for w in drawn if w.keys != w.length] == [888, 28, 66]
+    assert [w.length for w in drawn[:3]] == [522, 14, 356]
+    assert [w.keys for w in drawn if w.keys != w.length] == [1816, 1032, 2022, 556, 1068]
 
 
 def test_flops_of_packed_sequences_and_two_head_sizes():

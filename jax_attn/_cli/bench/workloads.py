@@ -234,7 +234,7 @@ def _random_workload(number: int) -> Workload:
     return Workload(f"random-{number}", *sizes, causal=not keys and draw() < 0.5, key_length=keys)
 
 
-RANDOM_WORKLOADS = tuple(map(_random_workload, range(48)))
+RANDOM_WORKLOADS = tuple(map(_random_workload, range(60)))
 CUDA_VARIANTS = (_LLAMA.variant("sm80", kernels="sm80"),)
 ROCM_VARIANTS = tuple(_WAN.variant(mode, rounding=mode) for mode in ("rtna", "rtz"))
 CPU_WORKLOADS = (
