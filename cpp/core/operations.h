@@ -53,7 +53,6 @@ JAX_ATTN_INLINE float sub_f32(float a, float b) { return a - b; }
 JAX_ATTN_INLINE float mul_f32(float a, float b) { return a * b; }
 JAX_ATTN_INLINE float div_f32(float a, float b) { return a / b; }
 JAX_ATTN_INLINE float rem_f32(float a, float b) { return fmodf(a, b); }
-JAX_ATTN_INLINE float pow_f32(float a, float b) { return powf(a, b); }
 JAX_ATTN_INLINE float min_f32(float a, float b) { return a < b || a != a ? a : b; }
 JAX_ATTN_INLINE float max_f32(float a, float b) { return a > b || a != a ? a : b; }
 JAX_ATTN_INLINE float neg_f32(float a) { return -a; }
@@ -65,9 +64,19 @@ JAX_ATTN_INLINE float exp_f32(float a) { return quick_exp(a); }
 JAX_ATTN_INLINE float expm1_f32(float a) { return expm1f(a); }
 JAX_ATTN_INLINE float log_f32(float a) { return logf(a); }
 JAX_ATTN_INLINE float log1p_f32(float a) { return log1pf(a); }
-JAX_ATTN_INLINE float sin_f32(float a) { return sinf(a); }
-JAX_ATTN_INLINE float cos_f32(float a) { return cosf(a); }
 JAX_ATTN_INLINE float erf_f32(float a) { return erff(a); }
+
+// These are long and full of branches. With a copy for each of a thread's scores, a backward kernel
+// would take minutes to compile.
+#if defined(__CUDACC__)
+#define JAX_ATTN_CALLED __device__ __attribute__((noinline, const)) inline
+#else
+#define JAX_ATTN_CALLED JAX_ATTN_INLINE
+#endif
+JAX_ATTN_CALLED float pow_f32(float a, float b) { return powf(a, b); }
+JAX_ATTN_CALLED float sin_f32(float a) { return sinf(a); }
+JAX_ATTN_CALLED float cos_f32(float a) { return cosf(a); }
+#undef JAX_ATTN_CALLED
 
 // `stop_gradient`, which matters where plain JAX differentiates a program's slope.
 JAX_ATTN_INLINE float detach_f32(float a) { return a; }

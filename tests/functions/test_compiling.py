@@ -88,10 +88,12 @@ def test_without_nvrtc_a_score_function_takes_plain_jax(monkeypatch):
             Case.draw(score_mod=SCORE_MODS["alibi"]).run()
 
 
+POWER_AND_SINE = jax.tree_util.Partial(lambda score, b, h, i, j: (2 + jax.numpy.sin(score)) ** 1.5)
 CALLS = {
     "mask": {"mask": CHUNKS},
     "alibi": {"score_mod": SCORE_MODS["alibi"], "is_causal": True},
     "both, narrow": {"score_mod": SCORE_MODS["temperature"], "mask": CHUNKS, "head_size": 64},
+    "power and sine": {"score_mod": POWER_AND_SINE, "head_size": 64},
     "portable": {"score_mod": SCORE_MODS["table"], "mask": CHUNKS, "capability": 80},
 }
 
@@ -105,6 +107,16 @@ def test_nvrtc_compiles_a_training_step_with_no_serialised_product(name, cache):
             source + compiler._ENTRY, "call.cu", toolchain.ROOT / "cpp", architecture, 12
         ).log
         assert not re.search("serializ|warning", log), log
+
+
+@pytest.mark.thorough
+def test_long_operations_are_called_and_not_copied(cache):
+    """A copy for each score takes a backward kernel's compilation from seconds to minutes."""
+    source = next(x for x in step_sources(POWER_AND_SINE, head_size=64) if "::Forward<" in x)
+    ptx = nvrtc.compile_source(
+        source + compiler._ENTRY, "call.cu", toolchain.ROOT / "cpp", "90a", 12
+    ).ptx
+    assert set(re.findall(r"\.func .*?(\w{3})_f32", ptx)) == {"pow", "sin"}
 
 
 def test_a_second_process_finds_it_on_disk(cache, monkeypatch):
