@@ -109,8 +109,9 @@ def attention(query, key, value, d_out, d_lse, rules, *, in_tf32, fused_terms=No
 
     # What a quantised cache means comes wider. As in the kernels, the keys are not rounded.
     key, value = key.astype(jnp.promote_types(query.dtype, key.dtype)), value.astype(query.dtype)
-    results, pull_back = jax.vjp(
-        forward, query, key, value, rules.bias, rules.sinks, rules.score_mod
-    )
+    inputs = query, key, value, rules.bias, rules.sinks, rules.score_mod
+    if d_out is None:
+        return Results(*forward(*inputs))
+    results, pull_back = jax.vjp(forward, *inputs)
     *gradients, d_captures = pull_back((d_out, d_lse))
     return Results(*results, *gradients, d_captures and flattened(d_captures))

@@ -219,13 +219,14 @@ def assert_right(case, results=None, ignored=(), is_latent=False):
     """Within twice the error of plain JAX at the same precision, plus a floor from the inputs."""
     results = case.run() if results is None else results
     rules = case.rules
+    has_gradients = len(results) > 2
     (expected, sizes, largest_logit), plain = references.of(
-        (*case.inputs, case.d_out, case.d_lse, rules),
+        (*case.inputs, *((case.d_out, case.d_lse) if has_gradients else (None, None)), rules),
         in_tf32=case.in_tf32,
         fused_terms=case.fused_terms,
     )
 
-    if is_latent:
+    if is_latent and has_gradients:
         expected, plain = map(_with_values_in_keys, (expected, plain))
         sizes = _with_values_in_keys(sizes, np.hypot)
     expected = expected._replace(**dict.fromkeys(ignored))

@@ -10,9 +10,9 @@ import numpy as np
 class Results(NamedTuple):
     out: object
     lse: object
-    d_query: object
-    d_key: object
-    d_value: object
+    d_query: object = None
+    d_key: object = None
+    d_value: object = None
     d_bias: object = None
     d_sinks: object = None
     d_captures: object = None  # flattened, one after the other
@@ -166,16 +166,23 @@ def attention(query, key, value, d_out, d_lse, rules):
 
     The size is the root of the sum of squares of the terms that make up each element. Times a unit
     roundoff, it is the error that rounding the terms leaves, even where they cancel to nothing.
+    Without cotangents there are no gradients.
     """
+    batch, queries, heads, _ = query.shape
     key_heads = key.shape[2]
-    group = query.shape[2] // key_heads
-    query, key, value, d_out = (
-        np.asarray(x, np.float64).swapaxes(1, 2) for x in (query, key, value, d_out)
-    )
-    key, value = key.repeat(group, axis=1), value.repeat(group, axis=1)
-    d_lse = np.asarray(d_lse, np.float64).swapaxes(1, 2)[..., None]
 
-    logits, slope = rules.scale * query @ key.mT, rules.scale
+    def heads_first(x):
+        return np.asarray(x, np.float64).swapaxes(1, 2)
+
+    # The queries of a group's heads are the rows of one matrix, so that no key is repeated.
+    def by_groups(x):
+        return x.reshape(batch, key_heads, heads // key_heads * queries, x.shape[-1])
+
+    def product(of_queries, of_keys):
+        return (by_groups(of_queries) @ of_keys).reshape(batch, heads, queries, of_keys.shape[-1])
+
+    query, key, value = map(heads_first, (query, key, value))
+    logits, slope = product(rules.scale * query, key.mT), rules.scale
     if rules.soft_cap is not None:
         tanh = np.tanh(logits / rules.soft_cap)
         logits, slope = rules.soft_cap * tanh, slope * (1 - tanh**2)
@@ -194,34 +201,36 @@ def attention(query, key, value, d_out, d_lse, rules):
 
     dropout = 1 if rules.dropout is None else rules.dropout
     kept = weights * dropout
-    d_weights = dropout * (d_out @ value.mT)
+    forward = product(kept, value), lse[..., 0]
+    squared_forward = product(kept**2, value**2), np.ones_like(lse[..., 0])
+    if d_out is None:
+        results, squared_sizes = (Results(*map(heads_first, x)) for x in (forward, squared_forward))
+        return results, jax.tree.map(np.sqrt, squared_sizes), largest_logit
+
+    d_out, d_lse = heads_first(d_out), heads_first(d_lse)[..., None]
+    d_weights = dropout * product(d_out, value.mT)
     delta = (weights * d_weights).sum(-1, keepdims=True) - d_lse
     d_logits = weights * (d_weights - delta)
 
-    def as_results(out, lse, d_query, d_key, d_value, d_logits, d_sinks):
-        def as_keys(x):
-            return x.reshape(len(x), key_heads, group, *x.shape[2:]).sum(2).swapaxes(1, 2)
-
+    def as_results(forward, d_scores, weights, query, key, d_out, d_bias, d_sinks):
+        d_key = by_groups(d_scores).mT @ by_groups(query)
+        d_value = by_groups(weights).mT @ by_groups(d_out)
         return Results(
-            *(x.swapaxes(1, 2) for x in (out, lse[..., 0], d_query)),
-            as_keys(d_key),
-            as_keys(d_value),
-            None if rules.bias is None else sum_to_shape(d_logits, rules.bias.shape),
+            *(x.swapaxes(1, 2) for x in (*forward, product(d_scores, key), d_key, d_value)),
+            None if rules.bias is None else sum_to_shape(d_bias, rules.bias.shape),
             None if rules.sinks is None else d_sinks.sum((0, 2, 3)),
         )
 
-    d_scores = slope * inner_slope * d_logits
     results = as_results(
-        *(kept @ value, lse, d_scores @ key, d_scores.mT @ query, kept.mT @ d_out),
+        *(forward, slope * inner_slope * d_logits, kept, query, key, d_out),
         *(inner_slope * d_logits, -sink_weights * delta),
     )
-    squared_d_weights = dropout**2 * (d_out**2 @ value.mT**2)
+    squared_d_weights = dropout**2 * product(d_out**2, value.mT**2)
     squared_d_logits = weights**2 * (squared_d_weights + d_lse**2)
     squared_d_scores = (slope * inner_slope) ** 2 * squared_d_logits
     squared_delta = (weights**2 * squared_d_weights).sum(-1, keepdims=True) + d_lse**2
     squared_sizes = as_results(
-        *(kept**2 @ value**2, np.ones_like(lse), squared_d_scores @ key**2),
-        *(squared_d_scores.mT @ query**2, kept.mT**2 @ d_out**2),
+        *(squared_forward, squared_d_scores, kept**2, query**2, key**2, d_out**2),
         *(inner_slope**2 * squared_d_logits, sink_weights**2 * squared_delta),
     )
     if rules.score_mod is not None:
