@@ -14,8 +14,10 @@ from jax_attn import _backends
 from tests import sampling
 from tools import build_platform
 
+HAS_GPU = build_platform.local_platform() != "cpu"
+
 # Unoptimised, XLA compiles for the CPU twice as fast, and most programs here run once.
-if build_platform.local_platform() == "cpu":
+if not HAS_GPU:
     flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     flags += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
     os.environ.setdefault("XLA_FLAGS", flags)
@@ -36,6 +38,7 @@ SHARES = {
     "simulated-gfx942": (1 / 32, 1 / 12),
     "simulated-gfx950": (1 / 32, 1 / 16),
 }
+COSTLY_SHARE = 1 / 4
 BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 
 
@@ -61,6 +64,8 @@ def pytest_collection_modifyitems(config, items):
         name = backend and backend[0]
         is_sampled = name in SHARES and (item.path.parent.name == "conformance" or not is_thorough)
         share = SHARES[name][is_thorough] if is_sampled else 1
+        if item.get_closest_marker("costly") and not HAS_GPU:
+            share = min(share, COSTLY_SHARE)
         return f"{item.path.name} {item.originalname} {name}", share
 
     if not config.getoption("--full"):

@@ -8,7 +8,7 @@ from tests import toolchain
 from tests.cuda.test_compiler_report import CUDA, faults_in, for_each_compiler
 from tools.machine_code import faults_of
 
-pytestmark = pytest.mark.thorough
+pytestmark = [pytest.mark.thorough, pytest.mark.costly]
 
 # Of a whole row of scores in the forward kernels, and the one that corrects the sum.
 EXPONENTIALS = 128 + 1

@@ -81,6 +81,7 @@ def test_check_fails_on_wrong_kernels_and_reports_which(capsys, tmp_path):
     assert f"JAX {jax.__version__}" in report["setup"][0]
 
 
+@pytest.mark.costly
 @pytest.mark.thorough
 @pytest.mark.usefixtures("_only_bfloat16")
 @pytest.mark.parametrize("architecture", interpreter.ARCHITECTURES)

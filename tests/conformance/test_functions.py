@@ -213,6 +213,7 @@ def test_the_mask_that_ptxas_miscompiles_for_xla(backend):
     assert_right(case.with_options(mask=dense), case.with_options(mask=mask_mod).run())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("seed", range(12))
 def test_random_functions(backend, seed):
     draw = random.Random(seed)

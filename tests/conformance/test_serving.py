@@ -171,6 +171,7 @@ def test_every_code_is_read_exactly_in_decoding(backend, format, dtype):
     np.testing.assert_allclose(lse, meant[:, :, 0], rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.costly
 @pytest.mark.large
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
 @pytest.mark.parametrize("format", ["", *FORMATS])

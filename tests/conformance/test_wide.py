@@ -180,12 +180,14 @@ def test_hostile_integers_act_as_the_nearest_valid(backend, format):
     assert np.isfinite(hostile).all()
 
 
+@pytest.mark.costly
 @pytest.mark.large
 def test_many_tasks_on_every_block(backend):
     case = Case.draw(3, 1100, 1100, 8, 2, 512, is_causal=True)
     assert_right(case.as_in_models("offsets"))
 
 
+@pytest.mark.costly
 @pytest.mark.large
 @pytest.mark.parametrize("format", ["", "fp8"])
 def test_128k_latent_keys_with_offsets(backend, format):

@@ -90,7 +90,7 @@ def test_no_spill_in_fp8(source, architecture, major):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("architecture", ["80", "120"])
+@pytest.mark.parametrize("architecture", ["80", pytest.param("120", marks=pytest.mark.costly)])
 @pytest.mark.parametrize("source", PORTABLE_SOURCES)
 def test_portable_kernels_compile_for_the_oldest_and_the_newest_gpu(source, architecture):
     """CI builds for Hopper alone. Without the optimiser, ptxas finds in seconds an instruction

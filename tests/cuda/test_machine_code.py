@@ -13,18 +13,23 @@ def faults_in(kernels):
     return [fault for kernel in kernels for fault in faults_of(kernel)]
 
 
+CUBINS = sorted(native.images_of(native.cuda).glob("*/*.cubin")) if native.cuda else []
+
+
 @pytest.mark.thorough
-def test_every_kernel_of_this_build():
-    """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
+def test_this_build_has_every_architecture_that_it_names():
     module = native.cuda or toolchain.unavailable("the CUDA module")
-    kernels = [
-        x
-        for file in native.images_of(module).glob("*/*.cubin")
-        for x in toolchain.cuda_kernels(file)
-    ]
+    assert set(module.architectures.split()) - {"ptx"} <= {file.parent.name for file in CUBINS}
+
+
+@pytest.mark.thorough
+@pytest.mark.costly
+@pytest.mark.parametrize("file", CUBINS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_every_kernel_of_this_build(file):
+    """.ci/full builds every architecture, and so does tools/make_wheel.sh, which checks too."""
+    kernels = toolchain.cuda_kernels(file)
     assert faults_in(kernels) == []
-    built = {f"sm_{name}" for name in module.architectures.split() if name != "ptx"}
-    assert built <= {kernel.architecture for kernel in kernels}
+    assert {kernel.architecture for kernel in kernels} == {f"sm_{file.parent.name}"}
 
 
 @pytest.mark.full

@@ -12,6 +12,7 @@ from tests import toolchain
 from tests.plan.calls import Shapes
 
 
+@pytest.mark.costly
 @pytest.mark.thorough
 def test_a_feature_that_no_kernel_claims_is_refused_everywhere(tmp_path):
     """No call from Python can have one, so a program makes it up."""
