@@ -103,7 +103,7 @@ def test_long_sum_of_values_does_not_drift(backend, batch, queries):
     case = Case.draw(batch, queries, LONG, 1, dtype="float16", reproducible=queries > 1)
     spread = np.linspace(2, 0.5, LONG)[:, None, None]  # kernels begin at the end, and must rescale
     case = case.replace(value=spread_out(case.value.shape, 1), key=case.key * spread)
-    want = oracle.attention(*case.inputs, case.d_out, case.d_lse, case.rules)[0].out
+    want = oracle.attention(*case.inputs, None, None, case.rules)[0].out
     out, _ = case.run_forward()
     assert_close(out, want, "float16")
     assert abs(drift(out, want)) < MOST_DRIFT

@@ -35,6 +35,11 @@ def step_sources(score_mod=None, capability=90, head_size=128, **options):
     return sources_of(jax.value_and_grad(loss, (0, 1)), inputs, score_mod, capability=capability)
 
 
+def compiled(source, architecture):
+    headers = toolchain.ROOT / "cpp"
+    return nvrtc.compile_source(source + compiler._ENTRY, "call.cu", headers, architecture, 12)
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     if not native.cuda or compiler.refusal():
@@ -103,9 +108,7 @@ CALLS = {
 def test_nvrtc_compiles_a_training_step_with_no_serialised_product(name, cache):
     architecture = compiler.architecture_of(CALLS[name].get("capability", 90))
     for source in step_sources(**CALLS[name]):
-        log = nvrtc.compile_source(
-            source + compiler._ENTRY, "call.cu", toolchain.ROOT / "cpp", architecture, 12
-        ).log
+        log = compiled(source, architecture).log
         assert not re.search("serializ|warning", log), log
 
 
@@ -113,9 +116,7 @@ def test_nvrtc_compiles_a_training_step_with_no_serialised_product(name, cache):
 def test_long_operations_are_called_and_not_copied(cache):
     """A copy for each score takes a backward kernel's compilation from seconds to minutes."""
     source = next(x for x in step_sources(POWER_AND_SINE, head_size=64) if "::Forward<" in x)
-    ptx = nvrtc.compile_source(
-        source + compiler._ENTRY, "call.cu", toolchain.ROOT / "cpp", "90a", 12
-    ).ptx
+    ptx = compiled(source, "90a").ptx
     assert set(re.findall(r"\.func .*?(\w{3})_f32", ptx)) == {"pow", "sin"}
 
 

@@ -107,7 +107,7 @@ KERNELS = [
 )
 def test_simulated_aiter_gives_the_right_answer(kernel):
     case = kernel.case(512, 512)
-    expected = oracle.attention(*case.inputs, case.d_out, case.d_lse, case.rules)[0].out
+    expected = oracle.attention(*case.inputs, None, None, case.rules)[0].out
     error = np.linalg.norm(kernel.run(case).astype(np.float64) - expected) / np.linalg.norm(
         expected
     )
