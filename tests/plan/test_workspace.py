@@ -7,6 +7,7 @@ import itertools
 import jax
 import pytest
 
+import jax_attn
 from jax_attn._backends import BACKENDS
 from tests.plan.calls import FEATURES, Shapes
 from tests.sim import backend as simulator
@@ -68,6 +69,22 @@ def test_simulated_cuda_launcher_takes_what_was_planned(seed):
         ),
         launches_of,
     )
+
+
+@pytest.mark.parametrize(
+    ("key_heads", "options", "is_split"),
+    [
+        (4, {"is_causal": True}, True),
+        (16, {"is_causal": True}, False),
+        (4, {"is_causal": True, "local_window_size": (1023, 0)}, False),
+        (4, {}, False),
+    ],
+)
+def test_a_group_is_split_where_its_blocks_would_drift_out_of_l2(key_heads, options, is_split):
+    query, key = (jax.ShapeDtypeStruct((4, 8192, n, 128), "bfloat16") for n in (64, key_heads))
+    step = jax.grad(lambda *x: jax_attn.dot_product_attention(*x, **options).sum(), (0, 1, 2))
+    _, backward = jax_attn.explain(step, query, key, key, device="sm90")
+    assert ("RoundKeySums" in " ".join(backward.launches)) == is_split
 
 
 @pytest.mark.parametrize("seed", range(8))

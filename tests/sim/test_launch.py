@@ -25,7 +25,7 @@ def test_any_number_of_multiprocessors(head_size, multiprocessors, copies_land_l
 
 
 @pytest.mark.parametrize(("multiprocessors", "launches"), [(1, 5), (16, 6)])
-def test_a_group_is_split_only_to_fill_the_device(multiprocessors, launches):
+def test_a_group_is_split_to_fill_the_device(multiprocessors, launches):
     """A split costs one more launch, to round dK and dV."""
     with simulated_gpu(multiprocessors=multiprocessors):
         assert_right(Case.draw(1, 256, 100, 8, 1, 128))

@@ -171,6 +171,7 @@ GPU_WORKLOADS = (
     Workload("window-1k-of-16k", 1, 16384, 32, 8, 128, causal=True, window=(1023, 0)),
     # cuDNN refuses to train at an odd length, so this row would tilt the means.
     Workload("vit-197", 256, 197, 12, 12, 64, in_mean=False),
+    Workload("groups-of-16", 1, 8192, 64, 4, 128, causal=True, in_mean=False),
     _PACKED,
     _PACKED.variant("segments", packed_as="segments"),
     _PACKED.variant("mask", packed_as="mask"),

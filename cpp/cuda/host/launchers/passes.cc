@@ -33,8 +33,6 @@ struct TablePasses {
   }
 };
 
-constexpr int kLastSectionWaves = 2;
-
 // What a section of the schedule may hold. L2 is two halves that each keep their own copy of what
 // both read, and the streams that pass through once need room too.
 int64_t section_bytes(const Device& device) { return device.l2_bytes / 4; }
@@ -68,12 +66,17 @@ Schedule make_schedule(const Problem& problem, const WorkRequest& request, const
   int64_t fitting = is_unsorted ? 1 : greater<int64_t>(section_bytes(device) / bytes, 1);
   if (streams_keys && !batch_first) fitting *= problem.group_size() / request.heads_per_item;
 
-  // Blocks finish together only if the last section outlasts its own longest tile.
+  // Blocks finish together only if the last section outlasts its own longest tile, which takes two
+  // waves. But in so wide a section neighbours also start far apart. Blocks that drift gain more
+  // from half of it, with pairs of heads before it to level the work.
+  const bool drifts = !problem.is_packed() && share_lost_to_drift(problem, request) > 0;
+  if (drifts) fitting = greater<int64_t>(fitting, 2);
+  const int last_waves = drifts ? 1 : 2;
   const int wave = device.multiprocessors / request.blocks_per_item;
   const int tiles =
       problem.is_packed() ? ceil_div(problem.length(side), request.shape.held) : slots;
   const int last_heads =
-      is_even && !problem.is_packed() ? 1 : greater(1, ceil_div(kLastSectionWaves * wave, tiles));
+      is_even && !problem.is_packed() ? 1 : greater(1, ceil_div(last_waves * wave, tiles));
   Schedule schedule = Schedule::make(problem.batch, heads, slots, fitting,
                                      last_rows_see_more(band, streams_keys), last_heads);
   schedule.batch_first = batch_first;
@@ -85,6 +88,18 @@ int64_t key_sum_floats(const Problem& problem, const passes::KeySums& sums) {
 }
 
 }  // namespace
+
+double share_lost_to_drift(const Problem& problem, const WorkRequest& request) {
+  // What a block may lag on an H200. The device has no say, as a workspace depends on the answer,
+  // and is planned without knowing its L2.
+  constexpr double kLagBytesThatFit = 0.95e6;
+  const Visibility keys = problem.static_visibility().transposed();
+  const int middle = keys.rows / 2;
+  const bool is_uneven = keys.seen_by(middle - 1).size() != keys.seen_by(middle).size();
+  if (request.shape.side != Side::kKeys || !is_uneven) return 0;
+  const int64_t lag_bytes = request.token_bytes * request.shape.held * request.heads_per_item;
+  return greater(0.0, 1 - kLagBytesThatFit / lag_bytes);
+}
 
 gpu::WorkList make_work_list(const Problem& problem, WorkRequest request, Context& context) {
   // A map is of the sequence's tiles, and so are the aligned loads of a bias.

@@ -19,6 +19,12 @@ struct WorkRequest {
   int blocks_per_item = 1;
 };
 
+// Blocks with neighbouring tiles of keys stream the same queries, and share them through L2. Under
+// a causal mask one has a tile's worth more to do, so it falls behind by that much for each head
+// that it takes. This estimates how much of the stream has left L2 before the later block gets
+// there.
+double share_lost_to_drift(const Problem& problem, const WorkRequest& request);
+
 // Makes the schedule, takes the tables from the workspace, and enqueues the kernels that fill them.
 gpu::WorkList make_work_list(const Problem& problem, WorkRequest request, Context& context);
 

@@ -16,8 +16,13 @@ using namespace sm90;
 constexpr int kStepsToStore = 3, kStepsToAdd = 8;  // what an item costs besides its steps
 
 // A block that takes a whole group of heads sums dK and dV in its registers and writes them once.
-// That may leave too few items to fill the device, and then the group is split.
-int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const Device& device) {
+// That may leave too few items to fill the device, or let blocks drift apart, and then the group is
+// split.
+int choose_heads_per_item(const Problem& problem, WorkRequest request, const Device& device) {
+  constexpr double kKeysToMiss = 32;  // queries that miss L2 cost what so many more held keys would
+  constexpr double kLeastLoss = 0.03;  // that is worth the memory of a split
+  const gpu::TileShape shape = request.shape;
+  const double cost_of_miss = kKeysToMiss / shape.held;  // in steps
   const Visibility keys = problem.static_visibility().transposed();
   const auto steps_at = [&](int key) {
     return ceil_div<int64_t>(keys.seen_by_any(Interval::of_size(key, shape.held)).size(),
@@ -30,7 +35,10 @@ int choose_heads_per_item(const Problem& problem, gpu::TileShape shape, const De
   const auto duration = [&](int heads) {
     const int overhead = heads == group ? kStepsToStore : kStepsToAdd;
     const int64_t waves = ceil_div<int64_t>(tiles / heads, device.multiprocessors);
-    return greater(waves * (heads * typical + overhead), heads * longest + overhead);
+    request.heads_per_item = heads;
+    const double loss = cost_of_miss * share_lost_to_drift(problem, request);
+    const double pace = loss < kLeastLoss ? 1 : 1 + loss;
+    return pace * greater(waves * (heads * typical + overhead), heads * longest + overhead);
   };
   int best = group;
   for (int heads = group / 2; heads > 0; --heads) {
@@ -101,7 +109,7 @@ class BackwardLauncher {
     if constexpr (Tiles::kTakesWholeHeads) {
       launch_whole_heads(context_);
     } else {
-      const int best = choose_heads_per_item(problem_, Tiles::shape(), context_.device);
+      const int best = choose_heads_per_item(problem_, work_request<Tiles>(1), context_.device);
       const bool splits = has_room_ || context_.has_room_for([&](Context trial) {
         launch_all_gradients(best, trial);
       });
@@ -165,12 +173,17 @@ class BackwardLauncher {
   // The sums of dQ stream through L2 with the queries, where a kernel has them. As much again
   // passes through it with the held side and its gradients.
   template <class Own>
-  gpu::WorkList work_list(int heads_per_item, Context& context) const {
+  static WorkRequest work_request(int heads_per_item) {
     const int side_bytes = (Own::kHeadSize + Own::kValueSize) * kElementBytes;
     const int token_bytes =
         Own::kOneSided ? side_bytes : 2 * (side_bytes + Own::kHeadSize * int{sizeof(float)});
     const auto anchor = Own::kSide == Side::kKeys ? gpu::Anchor::kSequence : gpu::Anchor::kBand;
-    return make_work_list(problem_, {Own::shape(), token_bytes, heads_per_item, anchor}, context);
+    return {Own::shape(), token_bytes, heads_per_item, anchor};
+  }
+
+  template <class Own>
+  gpu::WorkList work_list(int heads_per_item, Context& context) const {
+    return make_work_list(problem_, work_request<Own>(heads_per_item), context);
   }
 
   template <class Own>
