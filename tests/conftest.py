@@ -45,6 +45,7 @@ BACK_END = re.compile(r"(?<=\[)(native|simulated)(-(sm|gfx)\d+)?")
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="run a larger sample, as CI does")
     parser.addoption("--full", action="store_true", help="run every test")
+    parser.addoption("--share", type=float, default=1, help="run this share of the sample")
 
 
 def pytest_report_header():
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(config, items):
         share = SHARES[name][is_thorough] if is_sampled else 1
         if item.get_closest_marker("costly") and not HAS_GPU:
             share = min(share, COSTLY_SHARE)
-        return f"{item.path.name} {item.originalname} {name}", share
+        return f"{item.path.name} {item.originalname} {name}", share * config.getoption("--share")
 
     if not config.getoption("--full"):
         left_out = sampling.left_out(items, share_of)

@@ -98,6 +98,7 @@ def test_latent_decoding_as_models_have_it(backend, heads, page_size, format):
     assert_right(paged.case, paged.run())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("is_latent", [True, False])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("format", ["", *FORMATS])
@@ -108,6 +109,7 @@ def test_mixed_step(backend, format, dtype, is_latent):
     assert_right(paged.case, paged.run_ragged())
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("seed", range(24))
 def test_random_paged_call(backend, seed):
     draw = Draw(seed)
