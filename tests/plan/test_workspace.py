@@ -5,6 +5,7 @@ import functools
 import itertools
 
 import jax
+import numpy as np
 import pytest
 
 import jax_attn
@@ -77,6 +78,7 @@ def test_simulated_cuda_launcher_takes_what_was_planned(seed):
         (4, {"is_causal": True}, True),
         (16, {"is_causal": True}, False),
         (4, {"is_causal": True, "local_window_size": (1023, 0)}, False),
+        (4, {"is_causal": True, "key_value_seq_lengths": np.full(4, 100, np.int32)}, False),
         (4, {}, False),
     ],
 )
@@ -84,6 +86,17 @@ def test_a_group_is_split_where_its_blocks_would_drift_out_of_l2(key_heads, opti
     query, key = (jax.ShapeDtypeStruct((4, 8192, n, 128), "bfloat16") for n in (64, key_heads))
     step = jax.grad(lambda *x: jax_attn.dot_product_attention(*x, **options).sum(), (0, 1, 2))
     _, backward = jax_attn.explain(step, query, key, key, device="sm90")
+    assert ("RoundKeySums" in " ".join(backward.launches)) == is_split
+
+
+@pytest.mark.parametrize(("sequences", "is_split"), [(8, True), (128, False)])
+def test_only_a_pack_of_long_sequences_drifts(sequences, is_split):
+    tokens = 264 * 128  # whole waves, which no split could fill better
+    query, key = (jax.ShapeDtypeStruct((tokens, n, 128), "bfloat16") for n in (64, 4))
+    offsets = np.linspace(0, tokens, sequences + 1, dtype=np.int32)
+    attend = functools.partial(jax_attn.varlen_attention, is_causal=True)
+    step = jax.grad(lambda *x: attend(*x, offsets).sum(), (0, 1, 2))
+    *_, backward = jax_attn.explain(step, query, key, key, device="sm90")
     assert ("RoundKeySums" in " ".join(backward.launches)) == is_split
 
 

@@ -44,6 +44,16 @@ bool shares_large_bias(const Problem& problem, const Device& device) {
          double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
 }
 
+// Where it does not, items may be much shorter than the sizes suggest.
+bool band_tells_the_work(const Problem& problem) {
+  constexpr int kLeastMeanKeys = 1024;  // of a pack's sequences
+  const bool has_long_sequences =
+      !problem.is_packed() ||
+      problem.keys >= int64_t{kLeastMeanKeys} * problem.sequences_per_entry();
+  return has_long_sequences && !problem.has_pattern() && !problem.bands && !problem.query_lengths &&
+         !problem.key_lengths;
+}
+
 // A section is as many heads as keep what they stream in L2.
 Schedule make_schedule(const Problem& problem, const WorkRequest& request, const Device& device) {
   const Side side = request.shape.side;
@@ -96,7 +106,7 @@ double share_lost_to_drift(const Problem& problem, const WorkRequest& request) {
   const Visibility keys = problem.static_visibility().transposed();
   const int middle = keys.rows / 2;
   const bool is_uneven = keys.seen_by(middle - 1).size() != keys.seen_by(middle).size();
-  if (request.shape.side != Side::kKeys || !is_uneven) return 0;
+  if (request.shape.side != Side::kKeys || !is_uneven || !band_tells_the_work(problem)) return 0;
   const int64_t lag_bytes = request.token_bytes * request.shape.held * request.heads_per_item;
   return greater(0.0, 1 - kLagBytesThatFit / lag_bytes);
 }
