@@ -107,6 +107,11 @@ struct Problem : ProblemShape, Options {
   JAX_ATTN_INLINE bool is_latent() const { return features & kLatent; }
   JAX_ATTN_INLINE bool has_pattern() const { return features & (kPattern | kBlockSummary); }
 
+  // Whether arrays on the device may show less than `static_visibility` does.
+  JAX_ATTN_INLINE bool has_lengths_or_bands() const {
+    return query_lengths || key_lengths || bands;
+  }
+
   // Whether a tile can be judged only by reading all its bits.
   JAX_ATTN_INLINE bool has_fine_mask() const { return mask && !blocks; }
 

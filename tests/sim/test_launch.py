@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.cases import Case, assert_right, normal
+from tests.cases import MODEL_TRAITS, Case, assert_right, normal
 from tests.conformance import test_patterns, test_short
 from tests.sim import backend
 from tests.sim.backend import simulated_gpu
@@ -30,6 +30,13 @@ def test_a_group_is_split_to_fill_the_device(multiprocessors, launches):
     with simulated_gpu(multiprocessors=multiprocessors):
         assert_right(Case.draw(1, 256, 100, 8, 1, 128))
         assert backend.library().launches() == launches
+
+
+def test_a_large_causal_group_is_split_and_right_on_model_data():
+    """Its whole waves fill the device, so only the blocks' drift can be the reason."""
+    case = Case.draw(1, 1024, 1024, 8, 1, 256, is_causal=True).as_in_models(*MODEL_TRAITS)
+    with simulated_gpu(multiprocessors=2):
+        assert "RoundKeySums" in kernels_of(lambda: assert_right(case))
 
 
 @pytest.mark.parametrize("capability", [86, 90])

@@ -68,8 +68,8 @@ struct SplitKv {
 // Among several waves of unequal items, the schedule already ends on the shortest.
 inline bool may_split_tail(const WorkList& work, const Problem& problem, int workers) {
   const Visibility band = problem.static_visibility();
-  const bool is_even = !problem.bands && !problem.query_lengths && !problem.key_lengths &&
-                       band.seen_by_all(band.live_rows()).size() == problem.keys;
+  const bool is_even =
+      !problem.has_lengths_or_bands() && band.seen_by_all(band.live_rows()).size() == problem.keys;
   return !problem.reproducible && !work.tables.order && work.heads_per_item == 1 && workers > 0 &&
          (is_even || work.schedule.size() < workers);
 }

@@ -20,8 +20,8 @@ inline const Broadcast& mask_shape(const Problem& problem) {
 }
 
 inline bool differs_between_entries(const Problem& problem) {
-  return problem.is_packed() || problem.query_segments || problem.query_lengths ||
-         problem.key_lengths || problem.bands || mask_shape(problem).batch > 1;
+  return problem.is_packed() || problem.query_segments || problem.has_lengths_or_bands() ||
+         mask_shape(problem).batch > 1;
 }
 
 template <class Passes>

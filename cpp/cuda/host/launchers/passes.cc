@@ -44,14 +44,13 @@ bool shares_large_bias(const Problem& problem, const Device& device) {
          double(shape.heads) * shape.rows * shape.columns > section_bytes(device) / 2;
 }
 
-// Where it does not, items may be much shorter than the sizes suggest.
-bool band_tells_the_work(const Problem& problem) {
+// With padding, a pattern or a pack of short sequences, a tile of keys may meet far fewer queries
+// than the arrays' sizes suggest.
+bool may_have_short_items(const Problem& problem) {
   constexpr int kLeastMeanKeys = 1024;  // of a pack's sequences
-  const bool has_long_sequences =
-      !problem.is_packed() ||
-      problem.keys >= int64_t{kLeastMeanKeys} * problem.sequences_per_entry();
-  return has_long_sequences && !problem.has_pattern() && !problem.bands && !problem.query_lengths &&
-         !problem.key_lengths;
+  const bool packs_short_sequences =
+      problem.is_packed() && problem.keys < int64_t{kLeastMeanKeys} * problem.sequences_per_entry();
+  return packs_short_sequences || problem.has_pattern() || problem.has_lengths_or_bands();
 }
 
 // A section is as many heads as keep what they stream in L2.
@@ -103,10 +102,11 @@ double share_lost_to_drift(const Problem& problem, const WorkRequest& request) {
   // What a block may lag on an H200. The device has no say, as a workspace depends on the answer,
   // and is planned without knowing its L2.
   constexpr double kLagBytesThatFit = 0.95e6;
+  if (request.shape.side != Side::kKeys || may_have_short_items(problem)) return 0;
   const Visibility keys = problem.static_visibility().transposed();
   const int middle = keys.rows / 2;
   const bool is_uneven = keys.seen_by(middle - 1).size() != keys.seen_by(middle).size();
-  if (request.shape.side != Side::kKeys || !is_uneven || !band_tells_the_work(problem)) return 0;
+  if (!is_uneven) return 0;
   const int64_t lag_bytes = request.token_bytes * request.shape.held * request.heads_per_item;
   return greater(0.0, 1 - kLagBytesThatFit / lag_bytes);
 }

@@ -19,10 +19,12 @@ constexpr int kStepsToStore = 3, kStepsToAdd = 8;  // what an item costs besides
 // That may leave too few items to fill the device, or let blocks drift apart, and then the group is
 // split.
 int choose_heads_per_item(const Problem& problem, WorkRequest request, const Device& device) {
-  constexpr double kKeysToMiss = 32;  // queries that miss L2 cost what so many more held keys would
-  constexpr double kLeastLoss = 0.03;  // that is worth the memory of a split
+  // A step whose queries come from memory takes as long as if its tile had so many more keys.
+  constexpr double kMissInKeys = 32;
+  // A smaller slowdown is not worth the float32 copies of dK and dV that a split needs.
+  constexpr double kLeastLoss = 0.03;
   const gpu::TileShape shape = request.shape;
-  const double cost_of_miss = kKeysToMiss / shape.held;  // in steps
+  const double cost_of_miss = kMissInKeys / shape.held;  // in steps
   const Visibility keys = problem.static_visibility().transposed();
   const auto steps_at = [&](int key) {
     return ceil_div<int64_t>(keys.seen_by_any(Interval::of_size(key, shape.held)).size(),

@@ -65,9 +65,7 @@ double relative_time(const Problem& problem, const Device& device) {
 }
 
 bool has_keys_for_every_query(const Problem& problem) {
-  if (problem.is_packed() || problem.query_lengths || problem.key_lengths || problem.bands) {
-    return false;
-  }
+  if (problem.is_packed() || problem.has_lengths_or_bands()) return false;
   const Visibility band = problem.static_visibility();
   return !band.seen_by(0).empty() && !band.seen_by(band.rows - 1).empty();
 }
